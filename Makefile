@@ -1,0 +1,45 @@
+# Needs Python 3.11 or newer. Choose one with `make book PYTHON=python3.13`.
+PYTHON ?= python3
+PORT ?= 8000
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: book page test e2e lint serve clean pin
+
+book: $(INSTALLED)  ## Run the stale notebooks and build _build/html
+	$(BIN)/python -m kernelscale.publish
+
+page: $(INSTALLED)  ## Run and render one notebook: make page NAME=moe
+	$(BIN)/python -m kernelscale.publish $(or $(NAME),$(error Name a notebook: make page NAME=moe))
+
+test: $(INSTALLED)  ## Tests and doctests; no network once installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+
+e2e: book  ## Check the built site, plain papermill, and installs from a wheel and from git
+	$(BIN)/python -m pytest -q -m e2e tests/e2e
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+serve: book
+	$(BIN)/python -m http.server $(PORT) --bind 127.0.0.1 --directory _build/html
+
+clean:  ## Remove what the build made; keeps .venv
+	rm -rf _build dist notebooks/*.ipynb .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+pin:  ## Rewrite constraints.txt with the newest versions; on 3.11, so that the pins suit every Python
+	rm -rf _build/pin
+	python3.11 -m venv _build/pin
+	_build/pin/bin/pip install -q -e '.[book,test,browser,benchmark]'
+	head -n 1 constraints.txt > _build/pin/constraints.txt
+	_build/pin/bin/pip freeze --exclude-editable --exclude setuptools >> _build/pin/constraints.txt
+	mv _build/pin/constraints.txt constraints.txt
+	rm -rf _build/pin
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[book,test]'
+	touch $@

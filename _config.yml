@@ -1,0 +1,35 @@
+title: kernelscale
+author: the kernelscale contributors
+copyright: "2026"
+
+# `make book` runs the notebooks under papermill first; Sphinx only renders them.
+execute:
+  execute_notebooks: "off"
+  stderr_output: error
+
+# book/_ext/pages.py reads only the pages in _toc.yml. These spare it a walk through large folders.
+only_build_toc_files: false
+exclude_patterns: [".*", _build, src, tests, data, benchmarks, "**.ipynb_checkpoints"]
+
+parse:
+  # Without linkify and substitution, so that text from a table stays text.
+  myst_enable_extensions: [colon_fence, deflist, dollarmath]
+
+html:
+  extra_footer: Measurements by NVIDIA, from AIConfigurator, under the Apache License 2.0.
+
+repository:
+  url: ""
+
+sphinx:
+  recursive_update: true
+  extra_extensions: [sphinx-mathjax-offline, sphinx.ext.githubpages]
+  local_extensions:
+    pages: book/_ext
+  config:
+    html_static_path: [book/_static]
+    html_css_files: [book.css]
+    myst_heading_anchors: 3
+    smartquotes_action: q # curl quotes, but leave the dashes of an --option alone
+    html_theme_options:
+      navbar_persistent: [] # otherwise search appears twice and the mobile menu never opens

@@ -1,0 +1,13 @@
+# From the top of a checkout:
+#   micromamba create -f environment.yml && micromamba activate kernelscale
+#   python -m kernelscale.publish    # builds the book into _build/html
+# Conda supplies Python; pip installs the same pinned versions that `make book` uses.
+name: kernelscale
+channels:
+  - conda-forge
+dependencies:
+  - python=3.13
+  - pip
+  - pip:
+      - --constraint constraints.txt
+      - --editable .[book,test]

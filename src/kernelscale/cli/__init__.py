@@ -1,0 +1,65 @@
+"""The ``kernelscale`` command.
+
+Each subcommand is one module here and one line below. A module imports the numerical package inside its
+function, so that ``--help`` stays fast.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from kernelscale.cli import run
+from kernelscale.errors import KernelscaleError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+app.command(cls=run.RunCommand)(run.run)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"kernelscale {version('kernelscale')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Estimate how long LLM inference kernels take on real GPUs."""
+
+
+def tell(message: str) -> None:
+    """Print on standard error as plain text: no markup is read, and control characters are spelt out."""
+    typer.echo("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message), err=True)
+
+
+def _tell_warning(message: Warning | str, *_: object, **__: object) -> None:
+    tell("Warning: " + " ".join(str(message).split()))
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Print each warning as one line, and turn a refusal into one message and exit status 2."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _tell_warning
+        try:
+            yield
+        except KernelscaleError as error:
+            tell(f"Error: {error}")
+            sys.exit(2)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command line and exit."""
+    with plain_messages():
+        app(arguments, prog_name="kernelscale")

@@ -1,0 +1,252 @@
+"""What chapters use to write computed prose, tables and figures.
+
+Everything here reads the same in the book, in Jupyter and in an exported page. Arguments called ``markdown``,
+``title`` or ``caption`` are Markdown: pass anything from a table or a parameter through :func:`text` first.
+"""
+
+import base64
+import html
+import io
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.publish.parameters import check_injected
+from kernelscale.publish.run import require_book_extra
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MISSING = "–"
+MAX_COLUMNS = 8  # what fits the book's text column
+_SCREEN_DPI = 100  # figures are drawn at twice this, for dense screens
+_MARKUP = re.compile(
+    r"""[\\`*{}\[\]<>&#|~$"]  # markup anywhere
+    | (?<![^\W_])_ | _(?![^\W_])  # an underscore, except inside a word
+    | ^[-+:%=(] | (?<=\d)[.)](?=\s|$)  # what could open a list, directive, comment or label
+    """,
+    re.VERBOSE,
+)
+
+Formats = Mapping[str, str | Callable[[Any], str]]
+
+
+def say(markdown: str) -> None:
+    """Show Markdown, less the indentation of its triple quotes. Headings work, the title included.
+
+    It also stops a plain ``papermill`` run that was given an unknown parameter; papermill only warns.
+    """
+    _display({"text/markdown": _dedent(markdown)})
+
+
+def folded(title: str, markdown: str) -> None:
+    """Show Markdown that stays closed until the reader opens it, such as an exercise's solution."""
+    summary = f"<summary>{_inline_html(title)}</summary>"
+    say(f'<details class="folded">\n{summary}\n\n{_dedent(markdown)}\n\n</details>')
+
+
+def text(value: object) -> str:
+    """Escape a value so that it stays one line of text, never Markdown, HTML or maths.
+
+    Use it in running text. Between backticks use :func:`code`; keep users' text out of formulas.
+
+    >>> text("fp8_block"), text("<b>*x*")
+    ('fp8_block', '&#60;b&#62;&#42;x&#42;')
+    """
+    escaped = _MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+    # Jupyter looks for maths after rendering, but never across tags.
+    return escaped.replace("&#36;", "<span>&#36;</span>").replace("&#92;", "<span>&#92;</span>")
+
+
+def code(value: object) -> str:
+    """Write a value as inline code, whatever it contains.
+
+    >>> code("fp8"), code("a`b")
+    ('`fp8`', '`` a`b ``')
+    """
+    content = " ".join(str(value).split()) or " "
+    longest = max(map(len, re.findall("`+", content)), default=0)
+    fence, pad = "`" * (longest + 1), " " * bool(longest)
+    return f"{fence}{pad}{content}{pad}{fence}"
+
+
+def number(value: float, digits: int = 3) -> str:
+    """Round to significant digits, with no exponent and every digit before the point.
+
+    >>> number(0.012345), number(9.996), number(12345.6)
+    ('0.0123', '10.0', '12,346')
+    """
+    if not math.isfinite(value):
+        return MISSING
+    if value == 0:
+        return "0"
+    exponent = int(f"{value:.{digits - 1}e}".partition("e")[2])
+    return f"{value:,.{max(0, digits - 1 - exponent)}f}"
+
+
+def duration(latency_ms: float) -> str:
+    """Write milliseconds in the unit that reads best.
+
+    >>> duration(0.175), duration(0.9999), duration(47.89), duration(2500)
+    ('175 µs', '1.00 ms', '47.9 ms', '2.50 s')
+    """
+    if not math.isfinite(latency_ms):
+        return MISSING
+    for unit, unit_ms in (("µs", 1e-3), ("ms", 1.0)):
+        if abs(latency_ms) < 999.5 * unit_ms:
+            return f"{number(latency_ms / unit_ms)} {unit}"
+    return f"{number(latency_ms / 1e3)} s"
+
+
+def percent(fraction: float, decimals: int | None = None) -> str:
+    """Write a fraction as a percentage: by default with one decimal near 0 or 100%, and none between.
+
+    >>> percent(0.0523), percent(0.42), percent(0.997), percent(0.9, 1)
+    ('5.2%', '42%', '99.7%', '90.0%')
+    """
+    if not math.isfinite(fraction):
+        return MISSING
+    if decimals is None:
+        decimals = int(0 < abs(fraction) < 0.0995 or 0.99 < fraction < 1)
+    return f"{fraction:z,.{decimals}%}"
+
+
+def count(value: float, noun: str = "", plural: str | None = None) -> str:
+    """Write a whole number, and the noun that agrees with it.
+
+    >>> count(13620), count(1, "token"), count(2, "batch", "batches")
+    ('13,620', '1 token', '2 batches')
+    """
+    digits = f"{value:z,.0f}" if math.isfinite(value) else MISSING
+    if not noun:
+        return digits
+    return f"{digits} {noun if digits == '1' else plural or noun + 's'}"
+
+
+def markdown_table(
+    frame: pd.DataFrame, *, formats: Formats | None = None, index: bool | None = None, max_rows: int = 30
+) -> str:
+    """Write a frame as an escaped Markdown table, to place inside :func:`say` or :func:`folded`.
+
+    ``formats`` maps a column to a function or a format such as ``".2f"``. The index is shown if it has a name
+    or is not whole numbers, unless ``index`` says otherwise. Rows past ``max_rows`` are counted, not shown.
+
+    >>> times = pd.DataFrame({"dtype": ["fp8"], "time": [0.175]})
+    >>> print(markdown_table(times, formats={"time": duration}))
+    | dtype | time |
+    | :-- | --: |
+    | fp8 | 175 µs |
+    """
+    if index is None:
+        index = any(frame.index.names) or not pd.api.types.is_integer_dtype(frame.index)
+    levels = range(frame.index.nlevels if index else 0)
+    columns = [(frame.index.names[i] or "", pd.Series(frame.index.get_level_values(i))) for i in levels]
+    columns += list(frame.items())
+    names = [" ".join(map(str, name)) if isinstance(name, tuple) else str(name) for name, _ in columns]
+    if len(names) > MAX_COLUMNS:
+        raise KernelscaleError(
+            f"A table of {len(names)} columns does not fit the page. Keep {MAX_COLUMNS}, or transpose it."
+        )
+    formats = formats or {}
+    for name in formats:
+        if name not in names:
+            raise KernelscaleError(f"There is no column {name!r} to format. {choices(name, names)}")
+
+    cells = [
+        [text(name), "--:" if pd.api.types.is_numeric_dtype(values) else ":--"]
+        + [text(cell) for cell in _format_column(values.head(max_rows), formats.get(name))]
+        for name, (_, values) in zip(names, columns, strict=True)
+    ]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in zip(*cells, strict=True))
+    if len(frame) > max_rows:
+        table += f"\n\nThe first {count(max_rows)} of {count(len(frame))} rows."
+    return table
+
+
+def show_table(
+    frame: pd.DataFrame,
+    caption: str = "",
+    *,
+    formats: Formats | None = None,
+    index: bool | None = None,
+    max_rows: int = 30,
+) -> None:
+    """Show a frame as a formatted table under a caption. See :func:`markdown_table` for the options."""
+    table = markdown_table(frame, formats=formats, index=index, max_rows=max_rows)
+    say(f'<div class="table-caption">\n\n{_dedent(caption)}\n\n</div>\n\n{table}' if caption else table)
+
+
+def show_figure(figure: "Figure", caption: str, alt: str) -> None:
+    """Show a figure and close it. ``alt`` is plain text that tells a reader who cannot see it what it shows.
+
+    The background is opaque white, so that the figure is legible in a dark theme too.
+    """
+    import matplotlib.pyplot as plt
+
+    if not caption.strip() or not alt.strip():
+        raise KernelscaleError("A figure needs both a caption and alt text. Say what it shows.")
+    figure = getattr(figure, "figure", figure)  # a seaborn grid or an Axes stands for its figure
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=2 * _SCREEN_DPI, bbox_inches="tight", facecolor="white")
+    plt.close(figure)
+    png = base64.b64encode(buffer.getvalue()).decode()
+    width = int.from_bytes(buffer.getvalue()[16:20]) // 2  # from the PNG header
+    caption, alt = " ".join(caption.split()), " ".join(alt.split())
+    image = f'<img src="data:image/png;base64,{png}" alt="{html.escape(alt)}" width="{width}">'
+    _display(
+        {
+            "image/png": png,
+            "text/html": f"<figure>{image}<figcaption>{_inline_html(caption)}</figcaption></figure>",
+            "text/plain": alt,
+        },
+        {"figure": {"caption": caption, "alt": alt, "width": width}},
+    )
+
+
+def _format_column(values: "pd.Series[Any]", form: str | Callable[[Any], str] | None) -> list[str]:
+    whole = pd.api.types.is_float_dtype(values) and bool((values.dropna() % 1 == 0).all())
+
+    def cell(value: Any) -> str:
+        if pd.api.types.is_scalar(value) and pd.isna(value):
+            return MISSING
+        if form is not None:
+            return format(value, form) if isinstance(form, str) else form(value)
+        if pd.api.types.is_bool(value):
+            return "yes" if value else "no"
+        if whole or isinstance(value, numbers.Integral):
+            return count(float(value))
+        return number(float(value)) if isinstance(value, numbers.Real) else str(value)
+
+    return [cell(value) for value in values]
+
+
+def _dedent(markdown: str) -> str:
+    # textwrap.dedent gives up when an f-string puts several unindented lines into an indented block.
+    first, _, rest = markdown.partition("\n")
+    indented = re.search(r"^( *)\S", rest, re.MULTILINE)
+    margin = len(indented[1]) if indented else 0
+    if first.strip() and margin < 4:  # a nested list, not the indentation of the source
+        margin = 0
+    return "\n".join([first, *(line.removeprefix(" " * margin) for line in rest.split("\n"))]).strip()
+
+
+def _inline_html(markdown: str) -> str:
+    require_book_extra("mdit_py_plugins")
+    from kernelscale.publish.myst import render_inline
+
+    return render_inline(markdown)
+
+
+def _display(bundle: dict[str, str], metadata: dict[str, Any] | None = None) -> None:
+    require_book_extra("IPython")
+    from IPython.core.getipython import get_ipython
+    from IPython.display import display
+
+    if shell := get_ipython():
+        check_injected(shell.user_ns.get("_ih", []))
+    display(bundle, metadata=metadata, raw=True)
