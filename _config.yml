@@ -29,6 +29,9 @@ sphinx:
   config:
     html_static_path: [book/_static]
     html_css_files: [book.css]
+    html_context:
+      default_mode: auto # left empty, every page logs a console error
+    myst_dmath_double_inline: true
     myst_heading_anchors: 3
     smartquotes_action: q # curl quotes, but leave the dashes of an --option alone
     html_theme_options:

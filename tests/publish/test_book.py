@@ -1,0 +1,110 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jupytext
+import nbformat
+import pytest
+
+from kernelscale.errors import KernelscaleError
+from kernelscale.publish.book import build_book, preview_page, refresh_notebooks
+
+CHECKOUT = Path(__file__).parents[2]
+SAMPLE = Path(__file__).with_name("sample.py")
+
+
+def ignore(_):
+    pass
+
+
+def make_book(root):
+    """The project's own configuration around one tiny chapter."""
+    for name in ("_ext", "_static"):
+        shutil.copytree(CHECKOUT / "book" / name, root / "book" / name)
+    (root / "notebooks").mkdir()
+    shutil.copy(CHECKOUT / "_config.yml", root)
+    shutil.copy(CHECKOUT / "notebooks/jupytext.toml", root / "notebooks")
+    shutil.copy(SAMPLE, root / "notebooks")
+    (root / "book/intro.md").write_text("# Intro\n")
+    (root / "stray.md").write_text("Not a page of the book.\n")
+    (root / "_toc.yml").write_text("format: jb-book\nroot: book/intro\nchapters:\n- file: notebooks/sample\n")
+    return root
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    root = make_book(tmp_path_factory.mktemp("book"))
+    build_book(root, report=ignore)
+    return root
+
+
+def test_a_chapter_has_computed_headings_folded_code_and_described_figures(built):
+    page = (built / "_build/html/notebooks/sample.html").read_text()
+    assert "<title>300 tokens take 150 µs" in page
+    assert "<h2>Computed heading" in page
+    assert 'alt="A straight line for fp8."' in page
+    assert page.count("Show code<") == 2
+    assert "thebe" not in page.partition("<body")[0].replace("sphinx-thebe.css", "")
+
+
+def test_the_download_is_the_runnable_notebook_without_local_paths(built):
+    download = (built / "_build/html/_sources/notebooks/sample.ipynb").read_text()
+    assert "say(rf" in download
+    assert not any(word in download for word in (str(built), sys.prefix, "papermill"))
+
+
+def test_syncing_the_pair_would_not_change_the_source(built):
+    config = jupytext.config.load_jupytext_config(str(built / "notebooks/sample.py"))
+    executed = nbformat.read(built / "notebooks/sample.ipynb", as_version=4)
+    assert jupytext.writes(executed, "py:percent", config=config) == SAMPLE.read_text()
+
+
+def test_a_second_build_does_nothing(built):
+    messages = []
+    build_book(built, report=messages.append)
+    assert messages == ["1 of 1 notebooks are up to date.", "The site is up to date."]
+
+
+def test_one_page_can_be_previewed(built):
+    assert "Computed heading" in preview_page(built, "sample", report=ignore).read_text()
+
+
+def test_plain_papermill_stops_at_a_misspelt_parameter(built, tmp_path):
+    arguments = [built / "notebooks/sample.ipynb", tmp_path / "out.ipynb", "-p", "num_token", "8"]
+    result = subprocess.run(
+        [sys.executable, "-m", "papermill", *arguments], capture_output=True, text=True, check=False
+    )
+    assert result.returncode != 0
+    assert "Did you mean 'num_tokens'" in result.stderr
+
+
+def test_a_warning_fails_every_build_until_it_is_fixed(built, tmp_path):
+    root = shutil.copytree(built, tmp_path / "copy")
+    (root / "book/intro.md").write_text("# Intro\n\n[Broken](nowhere.md)\n")
+    for _ in range(2):
+        with pytest.raises(KernelscaleError, match=r"(?s)count as errors.*nowhere"):
+            build_book(root, report=ignore)
+
+
+def test_only_stale_notebooks_rerun(tmp_path):
+    (tmp_path / "notebooks").mkdir()
+    first, second = sources = [tmp_path / "notebooks/first.py", tmp_path / "notebooks/second.py"]
+    first.write_text("# %%\nimport os\nprint(os.environ['OPENBLAS_NUM_THREADS'], 'thread')\n")
+    second.write_text("# %%\n1 / 0\n")
+
+    def refresh(sources=sources):
+        return refresh_notebooks(tmp_path, sources, report=ignore)
+
+    with pytest.raises(KernelscaleError, match=r"second\.py failed in cell 1"):
+        refresh()
+    assert "1 thread" in first.with_suffix(".ipynb").read_text()
+    second.write_text("# %%\n1 / 1\n")
+    assert refresh() == [second]
+    assert refresh() == []
+    first.with_suffix(".ipynb").write_text("{}")
+    assert refresh() == [first]
+    for folder in ("src", "data", "benchmarks/results"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "new.txt").write_text("changed")
+        assert refresh([first]) == [first]

@@ -1,0 +1,54 @@
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
+
+from kernelscale.publish.export import to_html
+from kernelscale.publish.myst import render
+from kernelscale.publish.page import as_page, is_folded
+
+
+def cell(source, *said, tags=()):
+    outputs = [new_output("display_data", {"text/markdown": markdown}) for markdown in said]
+    return new_code_cell(source, outputs=outputs, metadata={"tags": list(tags)})
+
+
+def layout(*cells):
+    page = as_page(new_notebook(cells=list(cells)))
+    return [("folded" if is_folded(item) else item.cell_type, item.source) for item in page.cells]
+
+
+def test_the_title_leads_and_neighbouring_code_shares_one_toggle():
+    assert layout(
+        cell("n = 1", tags=["parameters"]), cell("a = 1"), cell("b = 2"), cell("say(t)", "# T")
+    ) == [
+        ("markdown", "# T"),
+        ("folded", "n = 1"),
+        ("folded", "a = 1\n\nb = 2"),
+    ]
+
+
+def test_prose_has_no_toggle_and_tags_override_the_default():
+    assert layout(
+        cell("if x:\n    say(a)\nelse:\n    folded(b, c)", "A"),
+        cell("lesson()", "B", tags=["show-input"]),
+        cell("secret()", "C", tags=["remove-input"]),
+        cell("gone()", "D", tags=["remove-cell"]),
+    ) == [("markdown", "A"), ("code", "lesson()"), ("markdown", "B"), ("markdown", "C")]
+
+
+@pytest.mark.parametrize(
+    ("markdown", "expected"),
+    [
+        (":::{note}\n*a*\n:::", '<p class="title">Note</p><p><em>a</em></p>'),
+        ("```{admonition} Why\n:class: tip\nb\n```", '<p class="title">Why</p><p>b</p>'),
+        (":::{admonition} Why\n:class: dropdown\nb\n:::", "<summary>Why</summary><p>b</p>"),
+        ("(label)=\nSee {doc}`the laws <laws>`.", "<p>See the laws.</p>"),
+        ("$a<b$", r"\(a&lt;b\)"),
+    ],
+)
+def test_myst_reads_well_outside_the_book(markdown, expected):
+    assert expected in render(markdown)
+
+
+def test_only_a_page_with_maths_carries_mathjax():
+    assert "<script" not in to_html(new_notebook(cells=[new_markdown_cell("# Words")]))
+    assert "MathJax" in to_html(new_notebook(cells=[new_markdown_cell("$x$")]))
