@@ -1,0 +1,48 @@
+"""Dense peak rates of GPUs, as listed in AIConfigurator's system files."""
+
+import re
+from typing import NamedTuple
+
+
+class Device(NamedTuple):
+    """One GPU's peaks. `link_gb_per_s` is one direction within a node."""
+
+    name: str
+    pattern: str
+    memory_tb_per_s: float
+    tflops_16bit: float
+    tflops_8bit: float
+    tflops_4bit: float
+    memory_gib: float
+    link_gb_per_s: float
+
+    def tflops(self, math_bits: int) -> float:
+        """Peak TFLOP/s for arithmetic in 16, 8 or 4 bits."""
+        return {16: self.tflops_16bit, 8: self.tflops_8bit, 4: self.tflops_4bit}[math_bits]
+
+
+# A GPU without a narrow format repeats the rate of the next wider one. The A100's 8-bit rate is INT8.
+DEVICES = (
+    Device("a100_sxm", r"A100.SXM4.80GB", 2.039, 312, 624, 624, 80, 300),
+    Device("h100_sxm", r"H100( 80GB HBM3|.SXM\d?)?$", 3.35, 989, 1978, 1978, 80, 450),
+    Device("h200_sxm", r"\bH200(.SXM\d?)?$", 4.8, 989, 1978, 1978, 141, 450),
+    Device("b200_sxm", r"\bB200", 7.7, 2250, 4500, 9000, 180, 900),
+    Device("b300_sxm", r"\bB300", 7.75, 2250, 4500, 14000, 269, 900),
+    Device("gb200", r"GB200", 8.0, 2500, 5000, 10000, 185, 900),
+    Device("gb300", r"GB300", 8.0, 2500, 5000, 15000, 278, 900),
+    Device("l40s", r"L40S", 0.864, 362, 733, 733, 45, 32),
+    Device("rtx_pro_6000_server", r"RTX PRO 6000 Blackwell Server", 1.792, 468, 936, 1871, 96, 64),
+    Device("b60", r"Pro B60|0xe211", 0.456, 98.3, 98.3, 98.3, 24, 28.4),
+)
+
+
+def find_device(name: str) -> Device | None:
+    """The peaks for a table's `device` text or a system name; None for a GPU not listed.
+
+    >>> find_device("NVIDIA H200").memory_tb_per_s
+    4.8
+    >>> find_device("NVIDIA H100 PCIe") is None
+    True
+    """
+    name = name.strip()
+    return next((d for d in DEVICES if name == d.name or re.search(d.pattern, name, re.IGNORECASE)), None)

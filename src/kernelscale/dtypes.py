@@ -1,0 +1,55 @@
+"""What upstream's precision labels mean."""
+
+from functools import cache
+from typing import NamedTuple
+
+SIXTEEN_BIT = ("float16", "bfloat16", "fp16", "bf16", "half")
+
+
+class Precision(NamedTuple):
+    """Bytes per stored element, and the bits in which the arithmetic runs."""
+
+    stored_bytes: float
+    math_bits: int
+
+
+_PRECISIONS = {
+    **dict.fromkeys(("float32", "fp32"), Precision(4, 16)),
+    **dict.fromkeys(("int8_wo", "w8a16"), Precision(1, 16)),
+    **dict.fromkeys(("int4_wo", "w4a16"), Precision(0.5, 16)),
+    **dict.fromkeys(("w4afp8", "w4a8", "fp8_fp4"), Precision(0.5, 8)),
+    **dict.fromkeys(("nvfp4", "mxfp4", "fp4"), Precision(0.5, 4)),
+    **dict.fromkeys(("fp8", "mxfp8", "int8", "sq"), Precision(1, 8)),
+}
+
+
+@cache
+def known_precision(label: str) -> Precision | None:
+    """The precision that a label stands for, or None if the label says nothing familiar.
+
+    >>> known_precision("w4a16_mxfp4")
+    Precision(stored_bytes=0.5, math_bits=16)
+    """
+    name = label.lower()
+    if name in SIXTEEN_BIT:
+        return Precision(2, 16)
+    return next((found for prefix, found in _PRECISIONS.items() if name.startswith(prefix)), None)
+
+
+def precision(label: str) -> Precision:
+    """The precision of a label. Unfamiliar ones count as 16-bit; `fit` warns about them.
+
+    >>> precision("fp8_block").stored_bytes
+    1
+    """
+    return known_precision(label) or Precision(2, 16)
+
+
+def canonical(label: str) -> str:
+    """One spelling for labels that mean the same: upstream renamed its 16-bit label.
+
+    >>> canonical("FP16") == canonical("bfloat16")
+    True
+    """
+    name = label.strip().lower()
+    return "float16" if name in SIXTEEN_BIT else name

@@ -1,0 +1,24 @@
+"""The one error and the one warning that the package raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KernelscaleError(ValueError):
+    """A refusal. Its message names the value, the cause and the way out."""
+
+
+class KernelscaleWarning(UserWarning):
+    """The answer stands, but something about the input deserves a look."""
+
+
+def choices(wrong: object, valid: Iterable[object]) -> str:
+    """Spell out the valid values for an error message, with the nearest one first.
+
+    >>> choices("num_token", ["num_tokens", "topk"])
+    "Did you mean 'num_tokens'? Choose from: num_tokens, topk."
+    """
+    names = [str(name) for name in valid]
+    nearest = get_close_matches(str(wrong), names, n=1, cutoff=0.7)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}Choose from: {', '.join(names)}."

@@ -1,0 +1,78 @@
+"""The kernel families that the package knows, and how a table is matched to one."""
+
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.kernels.base import LAUNCH, Family, Rule, Shape, Term, Work, smooth_max, smooth_min
+from kernelscale.kernels.mamba2 import MAMBA2
+from kernelscale.kernels.mla_bmm import MLA_BMM
+from kernelscale.kernels.mla_decode import MLA_DECODE
+from kernelscale.kernels.moe import MOE
+from kernelscale.kernels.prefill_attention import PREFILL_ATTENTION
+
+__all__ = [
+    "FAMILIES", "LAUNCH", "Family", "Rule", "Shape", "Term", "Work",
+    "find_family", "recognise", "register", "smooth_max", "smooth_min",
+]  # fmt: skip
+
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (MOE, MLA_DECODE, MLA_BMM, PREFILL_ATTENTION, MAMBA2)
+}
+_RECIPE = 'For another kernel, follow the book\'s recipe "Add a kernel family".'
+
+
+def register(family: Family) -> Family:
+    """Make a family known to `load`, `fit` and everything built on them.
+
+    >>> register(MOE)
+    <kernel family moe>
+    """
+    known = FAMILIES.get(family.name)
+    if known not in (None, family) and known.counts.__module__.startswith(__name__):
+        raise KernelscaleError(f"{family.name!r} is a built-in family. Give yours another name.")
+    FAMILIES[family.name] = family
+    return family
+
+
+def find_family(name: str | Family) -> Family:
+    """The family of this name.
+
+    >>> find_family("mla_bmm").dimensions
+    ('num_tokens', 'num_heads')
+    """
+    if isinstance(name, Family):
+        return name
+    if name not in FAMILIES:
+        raise KernelscaleError(f"There is no kernel family {name!r}. {choices(name, FAMILIES)} {_RECIPE}")
+    return FAMILIES[name]
+
+
+def recognise(table: pd.DataFrame, family: str | Family | None = None) -> Family:
+    """The family of a table or of a list of shapes, from its columns and content unless one is named.
+
+    >>> recognise(pd.DataFrame({"num_tokens": [1], "num_heads": [16]}))
+    <kernel family mla_bmm>
+    """
+    if named := family or table.attrs.get("family"):
+        return find_family(named)
+    columns = set(table.columns)
+    fitting = [f for f in FAMILIES.values() if columns >= set(f.dimensions)]
+    # A family whose columns are a part of another's would otherwise claim that one's tables too.
+    fitting = [f for f in fitting if not any(set(f.dimensions) < set(other.dimensions) for other in fitting)]
+    matching = [f for f in fitting if f.matches is None or f.matches(table)]
+    if len(matching) == 1:
+        return matching[0]
+    if matching:
+        names = ", ".join(f.name for f in matching)
+        raise KernelscaleError(f"These columns fit several kernel families: {names}. Name one with family=.")
+    if fitting:
+        raise KernelscaleError(
+            f"This table has the columns of {' or '.join(f.name for f in fitting)}, but its labels describe "
+            f"another kernel. If it is one of these, name it with family=. {_RECIPE}"
+        )
+    nearest = max(FAMILIES.values(), key=lambda f: len(columns & set(f.dimensions)) / len(f.dimensions))
+    missing = ", ".join(c for c in nearest.dimensions if c not in columns)
+    raise KernelscaleError(
+        f"No kernel family has the columns {', '.join(map(str, table.columns))}. The nearest, {nearest.name}, "
+        f"also needs {missing}. The families are {', '.join(FAMILIES)}. {_RECIPE}"
+    )

@@ -1,0 +1,150 @@
+"""What a kernel family declares, and the small pieces of arithmetic that families share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+
+# A shape has one attribute per column. Labels are strings. Numbers are floats or NumPy arrays,
+# so that one formula serves a single estimate and a million rows.
+Shape = SimpleNamespace
+Number = Any
+Bound = Literal["overhead", "memory", "compute"]
+BOUNDS: tuple[Bound, ...] = ("overhead", "memory", "compute")
+
+
+class Term(NamedTuple):
+    """One cost in a law: a count from first principles, times a fitted price.
+
+    `unit` is what is counted: "call", "byte", "FLOP", or any other thing that has a price in
+    nanoseconds. Terms without a `roofline` add up. Within a roofline, terms on one `side` add
+    up, and the sides overlap in time, so the slowest side sets the pace. `extra` marks a cost
+    that a kernel may not have at all: it is taken to be small until the data show it.
+    """
+
+    name: str
+    bound: Bound
+    unit: str
+    count: str
+    roofline: str = ""
+    side: str = ""
+    extra: bool = False
+
+
+class Rule(NamedTuple):
+    """A condition that every runnable shape meets, and what to tell a user who breaks it."""
+
+    columns: tuple[str, ...]
+    holds: Callable[[Shape], Number]
+    advice: str
+
+
+class Work(NamedTuple):
+    """The arithmetic and the memory traffic of one call. A multiply-add is 2 FLOPs."""
+
+    flops: Number
+    bytes: Number
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Family:
+    """Everything that the package knows about one kind of kernel.
+
+    Attributes:
+        name: The name used in `family=` and in saved estimators.
+        title: The name in prose.
+        labels: Text columns that select an implementation. Each combination gets its own law.
+        dimensions: Whole-number columns that make up a shape.
+        sizes: The dimensions that change from request to request; the first is the one swept.
+            The others describe the model and its parallel split.
+        architecture: The dimensions that name a model, left out together in the `unseen` hold-out.
+        terms: The costs that the law may hold.
+        counts: A shape's count for each term. A term left out does not apply to that kernel.
+        work: FLOPs and bytes of a shape.
+        coordinates: Positive numbers that say which curves resemble each other.
+        load: One number along which different curves show the same bumps, such as total bytes.
+        symbols: The notation of the terms' counts, for people.
+        dtype: The label that sets the arithmetic's precision, if there is one.
+        conditions: Text columns that enter the counts and share one law, such as routing.
+        settings: Whole-number columns that most tables leave at a default.
+        ignored: Columns that never reach the kernel.
+        may_be_zero: Numeric columns for which 0 is valid.
+        fallback_labels: Labels given to a hand-made table that has no such column.
+        rules: Conditions on shapes, beyond being positive whole numbers.
+        derived: Columns that follow from others. Each function may return None for "cannot tell".
+        sweep: The swept column, where it depends on the labels.
+        size: The position along a curve, where it is not the swept column itself.
+        matches: Tells this family from another with the same columns.
+        least_work: Work that no implementation can avoid, where `work` is only an expectation.
+        beyond_factor: The `beyond` hold-out trains up to the largest size divided by this.
+    """
+
+    name: str
+    title: str
+    labels: tuple[str, ...]
+    dimensions: tuple[str, ...]
+    sizes: tuple[str, ...]
+    architecture: tuple[str, ...]
+    terms: tuple[Term, ...]
+    counts: Callable[[Shape], Mapping[str, Number]]
+    work: Callable[[Shape], Work]
+    coordinates: Callable[[Shape], tuple[Number, ...]]
+    load: Callable[[Shape], Number]
+    symbols: str = ""
+    dtype: str | None = None
+    conditions: tuple[str, ...] = ()
+    settings: Mapping[str, int] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    may_be_zero: tuple[str, ...] = ()
+    fallback_labels: Mapping[str, str] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+    derived: Mapping[str, Callable[[Shape], Any]] = field(default_factory=dict)
+    sweep: Callable[[Shape], str] | None = None
+    size: Callable[[Shape], Number] | None = None
+    matches: Callable[[pd.DataFrame], bool] | None = None
+    least_work: Callable[[Shape], Work] | None = None
+    beyond_factor: int = 8
+
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        """Labels, then conditions."""
+        return self.labels + self.conditions
+
+    @property
+    def number_columns(self) -> tuple[str, ...]:
+        """Dimensions, then settings."""
+        return self.dimensions + tuple(self.settings)
+
+    def swept_column(self, shape: Shape) -> str:
+        """The column that varies along one of this kernel's curves."""
+        return self.sweep(shape) if self.sweep else self.sizes[0]
+
+    def size_of(self, shape: Shape) -> Number:
+        """The shape's position along its curve."""
+        return self.size(shape) if self.size else getattr(shape, self.swept_column(shape))
+
+    def __repr__(self) -> str:
+        return f"<kernel family {self.name}>"
+
+
+LAUNCH = Term("launch", "overhead", "call", "1")
+
+
+def smooth_max(first: Number, second: Number) -> Number:
+    """The larger of two positive numbers, with the corner rounded off.
+
+    >>> round(smooth_max(128, 16)), round(smooth_max(128, 128)), round(smooth_max(128, 1024))
+    (128, 140, 1024)
+    """
+    return (first**8.0 + second**8.0) ** 0.125
+
+
+def smooth_min(first: Number, second: Number) -> Number:
+    """The smaller of two positive numbers, with the corner rounded off.
+
+    >>> round(smooth_min(128, 16))
+    16
+    """
+    return first * second / smooth_max(first, second)

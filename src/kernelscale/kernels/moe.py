@@ -1,0 +1,158 @@
+"""Mixture of experts: the fused call that runs one rank's experts on a batch of tokens."""
+
+import re
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelscale.dtypes import precision
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_min
+
+
+class Routing(NamedTuple):
+    """What the busiest rank is expected to receive."""
+
+    assignments: Number
+    experts_touched: Number
+    experts_piled_up: Number
+
+
+@cache
+def _skew(distribution: str) -> float | None:
+    """The exponent in a label such as `power_law_1.2`; None for even routing."""
+    found = re.search(r"power_law\D*(\d+(?:\.\d+)?)", distribution)
+    # The nudge keeps the moments below off their removable poles at whole exponents.
+    return float(found[1]) + 1e-6 if found else None
+
+
+def _moment(order: int, skew: float, span: Number) -> Number:
+    """The unnormalised moment of a weight with density x^-skew on [1, span]."""
+    power = order + 1 - skew
+    return (span**power - 1) / power
+
+
+def routing(s: Shape) -> Routing:
+    """The expected load of the busiest rank, under the collector's synthetic routing.
+
+    Each expert's popularity is drawn from a power law, which spans a factor of 200 for few
+    tokens and of 0.8 T for many.
+
+    >>> shape = Shape(num_tokens=4096, topk=8, num_experts=128, moe_ep_size=8, distribution="balanced")
+    >>> round(routing(shape).assignments), round(routing(shape).experts_touched)
+    (4096, 16)
+    """
+    total, ranks = s.num_tokens * s.topk, s.moe_ep_size
+    local_experts, per_expert = s.num_experts / ranks, total / s.num_experts
+    skew = _skew(s.distribution)
+    if skew is None:
+        assignments = np.maximum(total / ranks, 1.0)
+        return Routing(assignments, np.minimum(assignments, local_experts), 0 * total)
+
+    many = 1 / (1 + per_expert**-4.0)
+    span = 200 ** (1 - many) * (1 + 0.8 * s.num_tokens) ** many
+    mass, mean, square = (_moment(order, skew, span) for order in range(3))
+    variance = mass * square / mean**2 - 1  # of an expert's popularity, relative to the mean
+    spread = ((variance + 1 / (1 + per_expert) ** 2 / per_expert) / local_experts) ** 0.5
+    luckiest = (1.6 * np.log(ranks) + 0.64) ** 0.5 * (1 - 1 / ranks) - 0.2 * (1 - 1 / ranks)
+    imbalance = (1 + luckiest * spread / 2) ** 2
+    assignments = total / ranks * np.minimum(imbalance, ranks)
+    share_touched = 1 - (1 + 1.5 * assignments / local_experts * variance) ** (-1 / variance)
+    touched = smooth_min(local_experts * share_touched, assignments)
+    # When even the most popular expert's count rounds to zero, some collectors hand every
+    # assignment to the first rank.
+    all_round_to_zero = 1 / (1 + (2 * per_expert * span * mass / mean) ** 8.0)
+    piled_up = all_round_to_zero * np.maximum(np.minimum(total, local_experts) - touched, 0)
+    return Routing(assignments, touched, piled_up)
+
+
+def _expert_weights(s: Shape) -> Number:
+    matrices = 2 if "nongated" in s.kernel_source else 3
+    return matrices * s.hidden_size * s.inter_size / s.moe_tp_size
+
+
+def _counts(s: Shape) -> dict[str, Number]:
+    load, weights = routing(s), _expert_weights(s)
+    expert_bytes = weights * precision(s.moe_dtype).stored_bytes
+    width = s.inter_size / s.moe_tp_size
+    return {
+        "launch": 1.0,
+        "depth": s.hidden_size + width,
+        "token_traffic": 4 * s.num_tokens * s.hidden_size,
+        "scatter_traffic": 4 * s.num_tokens * s.topk * s.hidden_size,
+        "activation_traffic": 6 * s.num_tokens * s.topk * width,
+        "weight_traffic": load.experts_touched * expert_bytes,
+        "pile_up": load.experts_piled_up * expert_bytes,
+        "math": 2 * load.assignments * weights,
+        "rows": 4 * load.assignments * s.hidden_size,
+        "tile_padding": 2 * 64 * weights * load.experts_touched / (1 + s.num_experts / s.num_tokens),
+    }
+
+
+def _work(s: Shape) -> Work:
+    counts = _counts(s)
+    return Work(counts["math"], counts["weight_traffic"] + counts["token_traffic"])
+
+
+def _least_work(s: Shape) -> Work:
+    """Perfect balance between ranks, and every token choosing the same experts."""
+    experts = np.maximum(s.topk / s.moe_ep_size, 1)
+    flops = 2 * s.num_tokens * s.topk / s.moe_ep_size * _expert_weights(s)
+    return Work(flops, experts * _expert_weights(s) * precision(s.moe_dtype).stored_bytes)
+
+
+MOE = Family(
+    name="moe",
+    title="mixture of experts",
+    labels=("kernel_source", "moe_dtype"),
+    conditions=("distribution",),
+    dimensions=(
+        "num_tokens", "hidden_size", "inter_size", "topk", "num_experts", "moe_tp_size", "moe_ep_size",
+    ),
+    sizes=("num_tokens",),
+    architecture=("hidden_size", "inter_size", "topk", "num_experts"),
+    dtype="moe_dtype",
+    rules=(
+        Rule(
+            ("topk", "num_experts"),
+            lambda s: s.topk <= s.num_experts,
+            "a token cannot choose more experts than there are; lower topk",
+        ),
+        Rule(
+            ("moe_ep_size", "num_experts"),
+            lambda s: s.num_experts % s.moe_ep_size == 0,
+            "every rank must hold the same number of experts; use a moe_ep_size that divides num_experts",
+        ),
+        Rule(
+            ("moe_tp_size", "inter_size"),
+            lambda s: s.inter_size % s.moe_tp_size == 0,
+            "every rank must hold an equal slice of an expert; use a moe_tp_size that divides inter_size",
+        ),
+    ),
+    symbols=(
+        "T = num_tokens, H = hidden_size, I = inter_size / moe_tp_size, k = topk, E = num_experts, "
+        "w = bytes per weight, A = assignments of the busiest rank, X = experts that it touches, "
+        "P = further experts that it touches if all of a tiny batch lands on it; "
+        "3 matrices per expert, or 2 for a non-gated kernel"
+    ),
+    terms=(
+        LAUNCH,
+        Term("depth", "overhead", "column", "H + I", extra=True),
+        Term("token_traffic", "memory", "byte", "4·T·H"),
+        Term("scatter_traffic", "memory", "byte", "4·T·k·H", extra=True),
+        Term("activation_traffic", "memory", "byte", "6·T·k·I", extra=True),
+        Term("weight_traffic", "memory", "byte", "3·H·I·w·X", "experts", "memory"),
+        Term("pile_up", "memory", "byte", "3·H·I·w·P", "experts", "memory", extra=True),
+        Term("math", "compute", "FLOP", "6·H·I·A", "experts", "compute"),
+        Term("rows", "memory", "byte", "4·A·H", "experts", "compute", extra=True),
+        Term("tile_padding", "compute", "FLOP", "6·H·I·64·X·T/(T + E)", "experts", "compute", extra=True),
+    ),
+    counts=_counts,
+    work=_work,
+    least_work=_least_work,
+    coordinates=lambda s: (
+        s.hidden_size, s.inter_size / s.moe_tp_size, s.num_experts / s.moe_ep_size,
+        s.num_experts, s.topk, s.moe_ep_size, 2 - 1 / s.moe_ep_size,
+    ),
+    load=lambda s: s.num_tokens / s.num_experts,
+)  # fmt: skip
