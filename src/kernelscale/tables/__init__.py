@@ -1,0 +1,7 @@
+"""Read latency tables and lists of shapes as people save them, and write them back."""
+
+from kernelscale.tables.reader import load, read_shapes
+from kernelscale.tables.sources import BUNDLED, Source, checksum
+from kernelscale.tables.writer import to_csv_text
+
+__all__ = ["BUNDLED", "Source", "checksum", "load", "read_shapes", "to_csv_text"]
