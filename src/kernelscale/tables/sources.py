@@ -29,13 +29,13 @@ MAX_COLUMNS = 1_000
 MAX_CELLS = 40_000_000
 
 
-def check_size(name: str, *, size_bytes: int = 0, rows: int = 0, columns: int = 0) -> None:
+def check_size(name: str, *, size_bytes: int = 0, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
     """Refuse a file that is past a limit. Readers call this before they do the work."""
     for amount, limit, unit in (
         (size_bytes / 1e6, MAX_BYTES / 1e6, "MB once unpacked"),
         (rows, MAX_ROWS, "rows"),
         (columns, MAX_COLUMNS, "columns"),
-        (rows * columns, MAX_CELLS, "cells"),
+        (cells, MAX_CELLS, "cells"),
     ):
         if amount > limit:
             raise KernelscaleError(

@@ -1,0 +1,51 @@
+"""The column names that the package knows, and the ways in which people spell them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from kernelscale.kernels import FAMILIES, Family
+
+PROVENANCE = ("framework", "version", "device", "op_name", "kernel_source")
+# Powers of ten from each latency column's unit to milliseconds.
+LATENCY_EXPONENTS = {"latency": 0, "latency_ms": 0, "latency_us": -3, "latency_ns": -6, "latency_s": 3}
+
+_UNIT_WORDS = {
+    "ms": ("msec", "milliseconds"),
+    "us": ("μs", "usec", "μsec", "microseconds"),
+    "ns": ("nsec", "nanoseconds"),
+    "s": ("sec", "seconds"),
+}
+
+
+class Names:
+    """The columns of every registered family, and of one more that a caller may have passed.
+
+    >>> [Names().spelt(name) for name in (" Num Tokens", "Latency (µs)", "My note ")]
+    ['num_tokens', 'latency_us', 'My note']
+    """
+
+    def __init__(self, family: Family | None = None) -> None:
+        self.families = [*FAMILIES.values(), *([family] if family else [])]
+        self.numbers = {name for f in self.families for name in f.number_columns}
+        self.texts = {*PROVENANCE, *(name for f in self.families for name in f.text_columns)}
+        others = {"power", "power_limit", *(name for f in self.families for name in f.ignored)}
+        self._known = {*self.numbers, *self.texts, *others, *LATENCY_EXPONENTS}
+        self._by_key = {_key(name): name for name in sorted(self._known)}
+        for unit, words in _UNIT_WORDS.items():
+            for word in (unit, *words):
+                self._by_key[f"latency{word}"] = self._by_key[f"latencyin{word}"] = f"latency_{unit}"
+
+    def spelt(self, cell: object) -> str:
+        """Upstream's spelling of a known name. Other names lose only the space around them."""
+        name = str(cell).strip()
+        return name if name in self._known else self._by_key.get(_key(name), name)
+
+    def evidence(self, cells: Iterable[object]) -> int:
+        """How much a row looks like a header: 2 for two shape or latency names, 1 for any known name."""
+        found = {self.spelt(cell) for cell in cells} & self._known
+        return 2 if len(found & {*self.numbers, *LATENCY_EXPONENTS}) > 1 else min(len(found), 1)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_\-./()\[\]#*`'\"\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
