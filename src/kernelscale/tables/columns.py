@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kernelscale.errors import KernelscaleError
 from kernelscale.tables.names import LATENCY_EXPONENTS, Names
-from kernelscale.tables.numbers import decimal_marks, is_doubtful, to_number
+from kernelscale.tables.numbers import decimal_marks, doubtful_mark, to_number
 from kernelscale.tables.sheet import Sheet, quoted
 from kernelscale.tables.writer import unguarded
 
@@ -37,7 +37,7 @@ def type_columns(sheet: Sheet, names: Names, least: Mapping[str, int], *, latenc
     latencies = [name for name in LATENCY_EXPONENTS if latency and name in frame]
     numeric = [name for name in frame.columns if name in least or name in LATENCY_EXPONENTS]
     marks = decimal_marks(
-        cell for name in numeric if not _is_numeric(frame[name]) for cell in _cells(frame[name])
+        cell for name in numeric if not _is_numeric(frame[name]) for cell in set(_cells(frame[name]))
     )
     for name in frame.columns:
         if name in least:
@@ -46,6 +46,8 @@ def type_columns(sheet: Sheet, names: Names, least: Mapping[str, int], *, latenc
             _type_text(sheet, name)
         elif sheet.saved and name not in latencies:
             frame[name] = _inferred(sheet, name, marks)
+        if name in names.shapes and frame[name].dtype.kind == "f":
+            _prefer_whole(frame, name)
     if latencies:
         _type_latency(sheet, latencies, marks)
 
@@ -77,7 +79,7 @@ def _numbers(sheet: Sheet, name: str, marks: set[str]) -> Floats:
     if None in values:
         cause = "which is not a number. Write the number alone, or delete the row if it is not data."
         sheet.refuse(name, [value is None for value in values], cause)
-    if doubtful := {cell for cell in set(cells) if is_doubtful(cell)}:
+    if doubtful := {cell for cell in set(cells) if doubtful_mark(cell)}:
         _settle_doubt(sheet, name, cells, doubtful, marks)
     return np.array(values, dtype=float)
 
@@ -86,10 +88,12 @@ def _settle_doubt(sheet: Sheet, name: str, cells: list[Any], doubtful: set[str],
     """Accept, report or refuse cells such as 1.234, by what the file's other numbers show."""
     if len(marks) == 1:
         # Between whole numbers a separator is no surprise, but in a latency it may be a slip of the hand.
-        reported = {cell for cell in doubtful if min(marks) not in cell and name in LATENCY_EXPONENTS}
+        reported = {
+            cell for cell in doubtful if doubtful_mark(cell) not in marks and name in LATENCY_EXPONENTS
+        }
         reading = "a thousands separator, as the file's other numbers imply"
     else:
-        only_points = not marks and not any("," in cell for cell in doubtful)
+        only_points = not marks and "," not in map(doubtful_mark, doubtful)
         if not only_points or sheet.separator == ";":
             sheet.refuse(
                 name,
@@ -116,6 +120,13 @@ def _type_shape(sheet: Sheet, name: str, least: int, marks: set[str]) -> None:
     sheet.refuse(name, ~valid, f"but must be a whole number, {least} or more. Correct it or delete the row.")
     if sheet.frame[name].dtype != np.int64:
         sheet.frame[name] = values.astype(np.int64)
+
+
+def _prefer_whole(frame: pd.DataFrame, name: str) -> None:
+    """A shape column that the kernel never sees is not checked, but 12.0 in it still means 12."""
+    values = frame[name].to_numpy(dtype=float, na_value=np.nan)
+    if ((values == np.floor(values)) & (np.abs(values) <= _LARGEST_SHAPE)).all():
+        frame[name] = values.astype(np.int64)
 
 
 def _text(cell: object) -> str:
@@ -164,7 +175,7 @@ def _inferred(sheet: Sheet, name: str, marks: set[str]) -> Any:
         return np.array(_each(cells, int), dtype=np.int64)
     if all(to_number(cell) is not None for cell in distinct):
         marks = decimal_marks(distinct) or marks or ({"."} if sheet.separator == "," else set())
-        if len(marks) == 1 or not any(map(is_doubtful, distinct)):
+        if len(marks) == 1 or not any(map(doubtful_mark, distinct)):
             return np.array(_each(cells, lambda cell: to_number(cell, max(marks, default="."))), dtype=float)
     return pd.Series(_each(cells, lambda cell: _saved_text(cell) or None)).array
 

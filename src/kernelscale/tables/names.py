@@ -29,8 +29,8 @@ class Names:
         self.families = [*FAMILIES.values(), *([family] if family else [])]
         self.numbers = {name for f in self.families for name in f.number_columns}
         self.texts = {*PROVENANCE, *(name for f in self.families for name in f.text_columns)}
-        others = {"power", "power_limit", *(name for f in self.families for name in f.ignored)}
-        self._known = {*self.numbers, *self.texts, *others, *LATENCY_EXPONENTS}
+        self.shapes = {*self.numbers, *(name for f in self.families for name in f.ignored)}
+        self._known = {*self.shapes, *self.texts, *LATENCY_EXPONENTS, "power", "power_limit"}
         self._by_key = {_key(name): name for name in sorted(self._known)}
         for unit, words in _UNIT_WORDS.items():
             for word in (unit, *words):

@@ -4,12 +4,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
-from numbers import Real
 
 _MISSING = re.compile(
     r"|-+|[–—]|n/?a|-?nan|<na>|null|none|#(n/a|div/0!|value!|ref!|num!|null!|name\?)", re.IGNORECASE
 )
 _INFINITE = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE | re.ASCII)
+_ORDINARY = re.compile(r"[0-9]+(\.[0-9]+)?")  # nearly every cell, so it is tried first
 _DOUBTFUL = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _WRITTEN_WITH = {
     mark: re.compile(
@@ -30,13 +30,14 @@ def is_missing(cell: object) -> bool:
     return isinstance(cell, str) and bool(_MISSING.fullmatch(_plain(cell)))
 
 
-def is_doubtful(cell: object) -> bool:
-    """Whether a cell's one mark could be a decimal mark or a thousands separator.
+def doubtful_mark(cell: object) -> str:
+    """A cell's one mark if it could be a decimal mark or a thousands separator, and otherwise "".
 
-    >>> [is_doubtful(cell) for cell in ("1,024", "1.234", "0.123", "1.2345", 1.234)]
-    [True, True, False, False, False]
+    >>> [doubtful_mark(cell) for cell in ("1,024", "1.234", "0.123", "1.2345", 1.234)]
+    [',', '.', '', '', '']
     """
-    return isinstance(cell, str) and bool(_DOUBTFUL.fullmatch(_plain(cell)))
+    text = _plain(cell) if isinstance(cell, str) else ""
+    return text[-4] if _DOUBTFUL.fullmatch(text) else ""
 
 
 def to_number(cell: object, mark: str = ".") -> float | None:
@@ -45,9 +46,10 @@ def to_number(cell: object, mark: str = ".") -> float | None:
     >>> to_number("0,5"), to_number("1,024"), to_number("1,024", ","), to_number("1.024,5"), to_number("fast")
     (0.5, 1024.0, 1.024, 1024.5, None)
     """
-    if isinstance(cell, Real) and not isinstance(cell, bool):
-        cell, mark = str(cell), "."
     text = _plain(str(cell))
+    mark = mark if isinstance(cell, str) else "."
+    if mark == "." and _ORDINARY.fullmatch(text):
+        return float(text)
     for tried in (mark, "," if mark == "." else "."):
         if _WRITTEN_WITH[tried].fullmatch(text):
             return float(text.translate(_TO_PLAIN[tried]))

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -46,7 +47,7 @@ def check_size(name: str, *, size_bytes: int = 0, rows: int = 0, columns: int = 
 
 def parts(source: Source) -> list[PathLike | pd.DataFrame]:
     """The single tables that a source stands for."""
-    found = list(source) if isinstance(source, list | tuple) else [source]
+    found: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if not found:
         raise KernelscaleError("The list of tables is empty. Give at least one file or DataFrame.")
     for part in found:
