@@ -1,0 +1,57 @@
+"""How long LLM inference kernels take on real GPUs, why, and how sure you can be.
+
+>>> import kernelscale as ks
+>>> ks.estimate("mla_bmm", op_name="mla_gen_pre", bmm_dtype="bf16", num_tokens=300, num_heads=16).basis
+'interpolated'
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from kernelscale.errors import KernelscaleError, KernelscaleWarning
+
+if TYPE_CHECKING:
+    from kernelscale.cache import cached_fit, estimate
+    from kernelscale.estimator import Estimate, Estimator
+    from kernelscale.fitting import fit
+    from kernelscale.holdouts import held_out, score
+    from kernelscale.measurements import work
+    from kernelscale.tables import load
+
+# Each name is imported on first use, so that a program pays only for the libraries that it needs.
+_MODULES = {
+    "Estimate": "estimator",
+    "Estimator": "estimator",
+    "cached_fit": "cache",
+    "estimate": "cache",
+    "fit": "fitting",
+    "held_out": "holdouts",
+    "load": "tables",
+    "score": "holdouts",
+    "work": "measurements",
+}
+
+__all__ = [
+    "Estimate",
+    "Estimator",
+    "KernelscaleError",
+    "KernelscaleWarning",
+    "cached_fit",
+    "estimate",
+    "fit",
+    "held_out",
+    "load",
+    "score",
+    "work",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'kernelscale' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"kernelscale.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,7 +28,7 @@ def register(family: Family) -> Family:
     <kernel family moe>
     """
     known = FAMILIES.get(family.name)
-    if known not in (None, family) and known.counts.__module__.startswith(__name__):
+    if known and known is not family and known.is_built_in:
         raise KernelscaleError(f"{family.name!r} is a built-in family. Give yours another name.")
     FAMILIES[family.name] = family
     return family

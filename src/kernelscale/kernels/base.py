@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
@@ -71,11 +72,9 @@ class Family:
         settings: Whole-number columns that most tables leave at a default.
         ignored: Columns that never reach the kernel.
         may_be_zero: Numeric columns for which 0 is valid.
-        fallback_labels: Labels given to a hand-made table that has no such column.
         rules: Conditions on shapes, beyond being positive whole numbers.
-        derived: Columns that follow from others. Each function may return None for "cannot tell".
-        sweep: The swept column, where it depends on the labels.
-        size: The position along a curve, where it is not the swept column itself.
+        derived: Columns that follow from others. They may be left out, and are checked if given.
+        sweep: Given the labels, the columns whose sum is the size along a curve. By default `sizes[0]`.
         matches: Tells this family from another with the same columns.
         least_work: Work that no implementation can avoid, where `work` is only an expectation.
         beyond_factor: The `beyond` hold-out trains up to the largest size divided by this.
@@ -98,32 +97,35 @@ class Family:
     settings: Mapping[str, int] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     may_be_zero: tuple[str, ...] = ()
-    fallback_labels: Mapping[str, str] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
     derived: Mapping[str, Callable[[Shape], Any]] = field(default_factory=dict)
-    sweep: Callable[[Shape], str] | None = None
-    size: Callable[[Shape], Number] | None = None
+    sweep: Callable[[Shape], tuple[str, ...]] | None = None
     matches: Callable[[pd.DataFrame], bool] | None = None
     least_work: Callable[[Shape], Work] | None = None
     beyond_factor: int = 8
 
-    @property
+    @cached_property
     def text_columns(self) -> tuple[str, ...]:
         """Labels, then conditions."""
         return self.labels + self.conditions
 
-    @property
+    @cached_property
     def number_columns(self) -> tuple[str, ...]:
         """Dimensions, then settings."""
         return self.dimensions + tuple(self.settings)
 
-    def swept_column(self, shape: Shape) -> str:
-        """The column that varies along one of this kernel's curves."""
-        return self.sweep(shape) if self.sweep else self.sizes[0]
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the family is part of the package, rather than registered from outside."""
+        return self.counts.__module__.startswith("kernelscale.")
+
+    def swept_columns(self, shape: Shape) -> tuple[str, ...]:
+        """The columns that vary along one curve of the kernel that the shape's labels name."""
+        return self.sweep(shape) if self.sweep else self.sizes[:1]
 
     def size_of(self, shape: Shape) -> Number:
         """The shape's position along its curve."""
-        return self.size(shape) if self.size else getattr(shape, self.swept_column(shape))
+        return sum(getattr(shape, column) for column in self.swept_columns(shape))
 
     def __repr__(self) -> str:
         return f"<kernel family {self.name}>"
@@ -148,3 +150,12 @@ def smooth_min(first: Number, second: Number) -> Number:
     16
     """
     return first * second / smooth_max(first, second)
+
+
+def all_in(table: pd.DataFrame, column: str, *values: object) -> bool:
+    """Whether a column holds only these values. A table without the column does not object.
+
+    >>> all_in(pd.DataFrame({"step": [0, 7]}), "step", 0), all_in(pd.DataFrame(), "step", 0)
+    (False, True)
+    """
+    return column not in table or bool(table[column].isin(values).all())

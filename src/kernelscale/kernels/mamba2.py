@@ -51,11 +51,38 @@ def _is_decode(s: Shape) -> bool:
 MAMBA2 = Family(
     name="mamba2",
     title="Mamba2",
-    labels=("kernel_source", "phase"),
+    labels=("kernel_source",),
     dimensions=("batch_size", "seq_len", "head_dim", "nheads", "d_state", "n_groups", "chunk_size", "d_conv"),
     sizes=("seq_len", "batch_size"),
     architecture=("nheads", "head_dim", "d_state", "n_groups", "chunk_size"),
     ignored=("d_model", "model_name"),
+    derived={
+        "phase": lambda s: PHASES.get(s.kernel_source),
+        "seq_len": lambda s: 1.0 if _is_decode(s) else s.num_tokens / s.batch_size,
+        "batch_size": lambda s: s.num_tokens / s.seq_len,
+        "num_tokens": lambda s: s.batch_size * s.seq_len,
+    },
+    rules=(
+        Rule(
+            ("kernel_source",),
+            lambda s: s.kernel_source in PHASES,
+            f"kernel_source must name the kernel that was timed: {', '.join(PHASES)}",
+        ),
+        Rule(
+            ("seq_len",),
+            lambda s: (s.seq_len == 1) | (not _is_decode(s)),
+            "a decode kernel handles one token per sequence; use seq_len=1, or a prefill kernel",
+        ),
+        Rule(
+            ("n_groups", "nheads"),
+            lambda s: s.nheads % s.n_groups == 0,
+            "every group must serve the same number of heads; use an n_groups that divides nheads",
+        ),
+    ),
+    symbols=(
+        "B = batch_size, T = B·seq_len, D = nheads·head_dim, N = d_state, G = n_groups, Q = chunk_size, "
+        "C = D + 2·G·N, K = max(seq_len / Q, 1) chunks per sequence"
+    ),
     terms=(
         LAUNCH,
         Term("first_wave", "overhead", "call", "1", "kernel", "latency"),
@@ -69,5 +96,5 @@ MAMBA2 = Family(
     work=_work,
     coordinates=lambda s: (s.batch_size, s.nheads * s.head_dim, s.d_state, s.n_groups, s.chunk_size),
     load=lambda s: s.batch_size * s.seq_len * s.nheads * s.head_dim,
-    sweep=lambda s: "batch_size" if _is_decode(s) else "seq_len",
+    sweep=lambda s: ("batch_size",) if _is_decode(s) else ("seq_len",),
 )

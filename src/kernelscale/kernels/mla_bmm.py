@@ -1,7 +1,7 @@
 """The two per-head matrix products around MLA decode attention: 128 to 512, and back."""
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, smooth_max
+from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in, smooth_max
 
 HEAD_WIDTH, LATENT_WIDTH = 128, 512
 TILE_ROWS = 64
@@ -40,6 +40,7 @@ MLA_BMM = Family(
         Term("token_traffic", "memory", "byte", "1,280·T·h", "product", "memory"),
         Term("math", "compute", "FLOP", "131,072·h·max(T, 64)", "product", "compute"),
     ),
+    matches=lambda table: all_in(table, "op_name", "mla_gen_pre", "mla_gen_post"),
     counts=_counts,
     work=_work,
     coordinates=lambda s: (s.num_heads,),

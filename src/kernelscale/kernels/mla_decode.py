@@ -1,6 +1,8 @@
 """One decode step of DeepSeek-V3's whole attention module: projections and latent attention."""
 
-from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, smooth_max, smooth_min
+import pandas as pd
+
+from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in, smooth_min
 
 # Query up-projection, the two absorbed products and the output projection, stored in FP8.
 WEIGHTS_PER_HEAD = 1536 * 192 + 2 * 128 * 512 + 128 * 7168
@@ -32,6 +34,15 @@ def _work(s: Shape) -> Work:
     )
 
 
+def _is_module_table(table: pd.DataFrame) -> bool:
+    """Upstream's kernel-only tables have the same columns, but a 16-bit `mla_dtype`."""
+    return (
+        all_in(table, "op_name", "mla_generation")
+        and all_in(table, "mla_dtype", "fp8_block")
+        and all_in(table, "step", 0)
+    )
+
+
 MLA_DECODE = Family(
     name="mla_decode",
     title="MLA decode module",
@@ -47,7 +58,7 @@ MLA_DECODE = Family(
     terms=(
         LAUNCH,
         Term("per_sequence", "overhead", "sequence", "B", extra=True),
-        Term("split", "overhead", "step", "min(S, 256)", extra=True),
+        Term("split", "overhead", "step", "√min(S, 256)", extra=True),
         Term("weight_traffic", "memory", "byte", "h·W", "projections", "memory"),
         Term("projection_math", "compute", "FLOP", "2·B·h·W", "projections", "compute"),
         Term("cache_traffic", "memory", "byte", "1,152·B·S", "attention", "memory"),
@@ -57,4 +68,6 @@ MLA_DECODE = Family(
     work=_work,
     coordinates=lambda s: (s.batch_size, s.num_heads),
     load=lambda s: s.batch_size * (s.isl + s.step + 1),
+    sweep=lambda _: ("isl", "step"),
+    matches=_is_module_table,
 )

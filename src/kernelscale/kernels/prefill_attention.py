@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_max
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, all_in, smooth_max
 
 TILE_TOKENS = 128
 
@@ -79,5 +79,6 @@ PREFILL_ATTENTION = Family(
         1 + s.num_key_value_heads / s.num_heads, s.head_dim, reach(65536, s.window_size),
     ),
     load=lambda s: s.batch_size * s.num_heads * s.isl,
+    matches=lambda table: all_in(table, "op_name", "context_attention") and all_in(table, "step", 0),
     beyond_factor=4,
 )  # fmt: skip

@@ -1,0 +1,294 @@
+"""The fitted estimator: latencies with intervals, for one shape or for many."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.devices import Device, find_device
+from kernelscale.errors import KernelscaleError, KernelscaleWarning, choices
+from kernelscale.files import PathLike
+from kernelscale.kernels.base import BOUNDS, Family, Number
+from kernelscale.model.chooser import Choice, choose
+from kernelscale.model.correction import Array
+from kernelscale.model.curves import number_rows
+from kernelscale.model.intervals import Intervals, check_level
+from kernelscale.model.kernel import Answer, KernelModel
+from kernelscale.model.support import BASES
+from kernelscale.shapes import as_number, as_numbers, complete
+
+if TYPE_CHECKING:
+    from kernelscale.summary import Summary
+
+_CHUNK_ROWS = 131_072
+_PROVENANCE = ("device", "framework", "version", "op_name", "kernel_source", "latency", "power", "power_limit")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The latency of one call, of one layer, on one GPU.
+
+    Attributes:
+        latency_ms: The estimate. It comes from one continuous model, also at measured shapes.
+        low_ms: The low end of the prediction interval.
+        high_ms: Its high end.
+        measured_ms: The table's measurement of this shape, or None.
+        basis: "measured", "interpolated", "extrapolated" (a size outside what was measured around this
+            shape) or "transferred" (an architecture or parallel split that the table lacks).
+        bound: What the law says dominates: "overhead", "memory" or "compute".
+    """
+
+    latency_ms: float
+    low_ms: float
+    high_ms: float
+    measured_ms: float | None
+    basis: str
+    bound: str
+
+    def __str__(self) -> str:
+        interval = f"{self.low_ms:.3g} to {self.high_ms:.3g}"
+        return f"{self.latency_ms:.3g} ms ({interval}), {self.basis}, {self.bound}-bound"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimator:
+    """Laws and their corrections for one table. `kernelscale.fit` and `Estimator.load` make one.
+
+    Attributes:
+        kernels: One model for each combination of labels, such as a dtype and a backend.
+        intervals: The calibration; None after `fit(calibrate=False)`, when intervals are NaN.
+        stack: The table's `device`, `framework` and `version`.
+        checksum: The SHA-256 of the measurements that were fitted.
+        other_columns: Columns of the table that do not describe a shape.
+        notes: What the fit left out, combined or assumed.
+    """
+
+    kernels: tuple[KernelModel, ...]
+    intervals: Intervals | None
+    stack: Mapping[str, str]
+    checksum: str
+    other_columns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    _choices: dict[Any, Choice] = field(default_factory=dict, init=False)
+
+    @property
+    def family(self) -> Family:
+        """The kind of kernel."""
+        return self.kernels[0].layout.family
+
+    @property
+    def device(self) -> Device | None:
+        """The GPU's peaks, if they are known."""
+        return find_device(self.stack.get("device", ""))
+
+    def estimate(self, *, level: float = 0.9, **shape: Any) -> Estimate:
+        """Estimate one shape, given by the table's column names, with an interval of this `level`.
+
+        >>> import kernelscale as ks
+        >>> model = ks.cached_fit("mla_bmm")
+        >>> model.estimate(op_name="mla_gen_pre", bmm_dtype="bf16", num_tokens=300, num_heads=16).basis
+        'interpolated'
+        """
+        check_level(level)
+        answer = self._answer_one(shape)[0]
+        latency_ms, measured_ms = float(answer.latency_ms), float(answer.measured_ms)
+        stretch = float(self._stretch(answer, level))
+        shares = [answer.overhead_share, answer.memory_share, answer.compute_share]
+        return Estimate(
+            latency_ms,
+            latency_ms / stretch,
+            latency_ms * stretch,
+            None if math.isnan(measured_ms) else measured_ms,
+            BASES[answer.basis],
+            BOUNDS[shares.index(max(shares))],
+        )
+
+    def predict(self, shapes: pd.DataFrame, *, level: float = 0.9, warn: bool = True) -> pd.DataFrame:
+        """Estimate each row of `shapes`. The result has their index, and the fields of `Estimate`.
+
+        Shapes outside the measurements cause one warning, unless `warn` is false.
+
+        >>> import kernelscale as ks
+        >>> rows = ks.load("mla_bmm").head(2)
+        >>> ks.cached_fit("mla_bmm").predict(rows.drop(columns="latency")).basis.tolist()
+        ['measured', 'measured']
+        """
+        check_level(level)
+        self._check_frame(shapes)
+        times_ms, codes = np.empty((4, len(shapes))), np.empty((2, len(shapes)), np.int8)
+        for rows, answer in self._answers(shapes):
+            stretch, latency_ms = self._stretch(answer, level), answer.latency_ms
+            times_ms[:, rows] = latency_ms, latency_ms / stretch, latency_ms * stretch, answer.measured_ms
+            shares = [answer.overhead_share, answer.memory_share, answer.compute_share]
+            codes[:, rows] = answer.basis, np.argmax(shares, axis=0)
+        *_, extrapolated, transferred = np.bincount(codes[0], minlength=len(BASES))
+        if warn and extrapolated + transferred:
+            warnings.warn(
+                f"Of {len(shapes):,} shapes, {extrapolated:,} are extrapolated and {transferred:,} transferred "
+                "from other architectures or splits. The basis column says which.",
+                KernelscaleWarning,
+                stacklevel=2,
+            )
+        columns: dict[str, Any] = dict(zip(("latency_ms", "low_ms", "high_ms", "measured_ms"), times_ms, strict=True))
+        columns |= {"basis": pd.Index(BASES).array.take(codes[0]), "bound": pd.Index(BOUNDS).array.take(codes[1])}
+        return pd.DataFrame(columns, index=shapes.index, copy=False)
+
+    def details(self, shapes: pd.DataFrame) -> pd.DataFrame:
+        """What stands behind the estimate of each row of `shapes`.
+
+        `law_ms` is the law alone, and three shares split it into overhead, memory and compute. Distances
+        are in octaves (doublings): `gap` to the nearest measured size, `beyond` the measured range, and
+        `apart` from the nearest measured curve.
+
+        >>> import kernelscale as ks
+        >>> list(ks.cached_fit("mla_bmm").details(ks.load("mla_bmm")))
+        ['latency_ms', 'law_ms', 'overhead_share', 'memory_share', 'compute_share', 'gap', 'beyond', 'apart']
+        """
+        self._check_frame(shapes)
+        names = [*Answer._fields[:5], "gap", "beyond", "apart"]
+        found = np.empty((len(names), len(shapes)))
+        for rows, answer in self._answers(shapes):
+            found[:, rows] = [getattr(answer, name) for name in names]
+        return pd.DataFrame(found.T, index=shapes.index, columns=names)
+
+    def explain(self, **shape: Any) -> pd.DataFrame:
+        """Work the law for one shape: each term's count, its time alone, and its part of the total.
+
+        >>> import kernelscale as ks
+        >>> model = ks.cached_fit("mla_bmm")
+        >>> steps = model.explain(op_name="mla_gen_pre", bmm_dtype="bf16", num_tokens=4096, num_heads=128)
+        >>> steps.set_index("term").contribution_ms.idxmax()
+        'token_traffic'
+        """
+        _, kernel, condition, numbers = self._answer_one(shape)
+        law, counts = kernel.law, self.family.counts(kernel.layout.shape(condition, numbers))
+        rows = [
+            (term.name, term.bound, term.count, float(counts[term.name]), term.unit, price_ms * counts[term.name], part_ms)
+            for term, price_ms, part_ms in zip(law.terms, law.prices_ms, law.contributions_ms(counts), strict=True)
+        ]
+        return pd.DataFrame(rows, columns=["term", "bound", "formula", "count", "unit", "alone_ms", "contribution_ms"])
+
+    def summary(self) -> "Summary":
+        """The law: its formula, its coefficients with units and errors, and the range that was measured.
+
+        >>> import kernelscale as ks
+        >>> ks.cached_fit("mla_bmm").summary().coefficients.unit.unique().tolist()
+        ['µs', 'TB/s', 'TFLOP/s']
+        """
+        from kernelscale.summary import summarise
+
+        return summarise(self)
+
+    def save(self, path: PathLike) -> None:
+        """Write the estimator as versioned JSON. An interrupted write leaves an older file intact."""
+        from kernelscale.saving import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: PathLike) -> "Estimator":
+        """Read what `save` wrote, in this release or an earlier one.
+
+        >>> import kernelscale as ks, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ks.cached_fit("mla_bmm").save(f"{folder}/bmm.json")
+        ...     ks.Estimator.load(f"{folder}/bmm.json")
+        <Estimator of mla_bmm on NVIDIA H200, TRTLLM, 1.2.0rc5: 848 measurements>
+        """
+        from kernelscale.saving import read
+
+        return read(path)
+
+    def __repr__(self) -> str:
+        rows = sum(len(kernel.support.size) for kernel in self.kernels)
+        stack = f" on {', '.join(self.stack.values())}" if self.stack else ""
+        return f"<Estimator of {self.family.name}{stack}: {rows:,} measurements>"
+
+    @cached_property
+    def _accepted(self) -> frozenset[str]:
+        family = self.family
+        shape = (*family.text_columns, *family.number_columns, *family.derived, *family.ignored)
+        return frozenset((*shape, *self.other_columns, *_PROVENANCE))
+
+    def _check_names(self, names: Iterable[Any]) -> None:
+        if not self._accepted.issuperset(names):
+            wrong = next(name for name in names if name not in self._accepted)
+            valid = self.family.text_columns + self.family.number_columns
+            raise KernelscaleError(f"{wrong!r} is not a column of {self.family.name} shapes. {choices(wrong, valid)}")
+
+    def _check_frame(self, shapes: pd.DataFrame) -> None:
+        if not isinstance(shapes, pd.DataFrame):
+            raise KernelscaleError(
+                f"Shapes must be a pandas DataFrame, not {type(shapes).__name__}. For one shape, use estimate."
+            )
+        if shapes.columns.has_duplicates:
+            raise KernelscaleError(f"Column {shapes.columns[shapes.columns.duplicated()][0]!r} appears twice. Keep one.")
+        self._check_names(shapes.columns)
+        for column in self.stack.keys() & set(shapes.columns):
+            self._check_stack(column, shapes[column].unique())
+
+    def _check_stack(self, column: str, values: Iterable[object]) -> None:
+        for value in values:
+            if str(value).lower() != self.stack[column].lower() and not (
+                column == "device" and self.device and find_device(str(value)) == self.device
+            ):
+                raise KernelscaleError(
+                    f"{column}={value!r} was asked of a table measured with {self.stack[column]!r}. "
+                    f"Fit that {column}'s own table, or leave {column} out to get this table's answer."
+                )
+
+    def _choose(self, text: dict[str, Any]) -> Choice:
+        key = tuple((column, str(value)) for column, value in text.items())
+        if key not in self._choices:
+            self._choices[key] = choose(self.kernels, dict(key))
+        return self._choices[key]
+
+    def _answer_one(self, shape: dict[str, Any]) -> tuple[Answer, KernelModel, int, dict[str, Number]]:
+        self._check_names(shape)
+        for column in self.stack.keys() & shape.keys():
+            self._check_stack(column, [shape[column]])
+        family = self.family
+        choice = self._choose({column: shape[column] for column in family.text_columns if column in shape})
+        given = {column: as_number(column, shape[column]) for column in family.number_columns if column in shape}
+        for column in family.derived.keys() & shape.keys() - given.keys():
+            value = shape[column]
+            given[column] = value if isinstance(value, str) and not value.isdigit() else as_number(column, value)  # type: ignore[assignment]
+        numbers = complete(family, choice.text | given, choice.usual)
+        answers = [(kernel.answer_one(choice.condition, numbers), kernel) for kernel in choice.kernels]
+        answer, kernel = answers[0] if len(answers) == 1 else min(answers, key=lambda pair: _remoteness(pair[0]))
+        return answer, kernel, choice.condition, numbers
+
+    def _answers(self, shapes: pd.DataFrame) -> Iterator[tuple[Array, Answer]]:
+        """Answers for groups of rows with the same labels, with the rows' positions."""
+        family = self.family
+        text_columns = [column for column in family.text_columns if column in shapes]
+        for start in range(0, len(shapes), _CHUNK_ROWS):
+            chunk = shapes.iloc[start : start + _CHUNK_ROWS]
+            given = {column: as_numbers(chunk[column]) for column in family.number_columns if column in chunk}
+            given |= {c: chunk[c].to_numpy() for c in family.derived if c in chunk and c not in given}
+            group, first = number_rows([chunk[column].array for column in text_columns], len(chunk))
+            for number, row in enumerate(first):
+                try:
+                    choice = self._choose({column: chunk[column].iloc[row] for column in text_columns})
+                except KernelscaleError as error:
+                    raise KernelscaleError(f"Row {chunk.index[row]}: {error}") from None
+                rows = np.flatnonzero(group == number)
+                part = choice.text | {column: values[rows] for column, values in given.items()}
+                numbers = complete(family, part, choice.usual, chunk.index[rows])
+                best, *others = (kernel.answer(choice.condition, numbers) for kernel in choice.kernels)
+                for other in others:
+                    best = np.where(_remoteness(Answer(*other)) < _remoteness(Answer(*best)), other, best)
+                yield start + rows, Answer.from_rows(best)
+
+    def _stretch(self, answer: Answer, level: float) -> Number:
+        return self.intervals.stretch(answer, level) if self.intervals else np.nan * answer.latency_ms
+
+
+def _remoteness(answer: Answer) -> Number:
+    """Orders the answers of rival kernels: by basis, then by distance."""
+    return 1000 * answer.basis + answer.apart + answer.beyond + answer.gap

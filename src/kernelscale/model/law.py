@@ -1,0 +1,68 @@
+"""A scaling law: counts from first principles, a fitted price for each, and a smooth roofline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernelscale.kernels.base import BOUNDS, Number, Term
+
+_TINY_MS = 1e-12  # keeps an empty side of a roofline from dividing by zero
+
+
+@dataclass(frozen=True)
+class Law:
+    """Latency as a sum of terms and rooflines.
+
+    Attributes:
+        terms: The costs that apply to this kernel.
+        prices_ms: Milliseconds per counted unit, for each term.
+        sharpness: The exponent p of each roofline, (a^p + b^p)^(1/p). At 1 the sides add up; when it is
+            large, only the slowest counts.
+        relative_errors: Standard errors of the logarithms of the prices, then of the sharpness.
+        median_error: The median relative error on the rows that were fitted.
+
+    >>> launch, traffic = Term("launch", "overhead", "call", "1"), Term("traffic", "memory", "byte", "n")
+    >>> Law((launch, traffic), (0.005, 1e-9), 2.0).latency_ms({"launch": 1, "traffic": 4e6})
+    0.009...
+    """
+
+    terms: tuple[Term, ...]
+    prices_ms: tuple[float, ...]
+    sharpness: float
+    relative_errors: tuple[float, ...] = ()
+    median_error: float = 0.0
+
+    @cached_property
+    def rooflines(self) -> list[list[list[int]]]:
+        """The positions of the terms, by roofline and then by side."""
+        found: dict[str, dict[str, list[int]]] = {}
+        for position, term in enumerate(self.terms):
+            if term.roofline:
+                found.setdefault(term.roofline, {}).setdefault(term.side, []).append(position)
+        return [list(sides.values()) for sides in found.values()]
+
+    def contributions_ms(self, counts: Mapping[str, Number]) -> list[Number]:
+        """Each term's part of the latency. Time in which sides overlap goes mostly to the slowest."""
+        parts = [price * counts[term.name] for term, price in zip(self.terms, self.prices_ms, strict=True)]
+        for sides in self.rooflines:
+            times = [sum((parts[i] for i in side), _TINY_MS) for side in sides]
+            powers = [time**self.sharpness for time in times]
+            scale = sum(powers) ** (1 / self.sharpness - 1)
+            for side, time, power in zip(sides, times, powers, strict=True):
+                visible = power * scale / time
+                for i in side:
+                    parts[i] = parts[i] * visible
+        return parts
+
+    def latency_ms(self, counts: Mapping[str, Number]) -> Number:
+        """The law's latency for these counts."""
+        return sum(self.contributions_ms(counts))
+
+    def latency_and_shares(self, counts: Mapping[str, Number]) -> tuple[Number, list[Number]]:
+        """The latency in milliseconds, and the shares of it that are overhead, memory and compute."""
+        parts = self.contributions_ms(counts)
+        latency_ms = sum(parts)
+        by_bound = dict.fromkeys(BOUNDS, 0.0 * latency_ms)
+        for term, part in zip(self.terms, parts, strict=True):
+            by_bound[term.bound] = by_bound[term.bound] + part
+        return latency_ms, [part / latency_ms for part in by_bound.values()]

@@ -1,0 +1,126 @@
+"""Where one kernel was measured, and how far a shape lies from there."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelscale.kernels.base import Number
+from kernelscale.model.correction import Array, squared_distances
+
+BASES = ("measured", "interpolated", "extrapolated", "transferred")
+_STRIDE = 256.0  # more octaves than any curve spans, so that one sorted key serves all curves
+
+
+class Surroundings(NamedTuple):
+    """For each of some curves: what was measured around it. Distances are in octaves."""
+
+    nearest: Array
+    apart: Array
+    is_measured: Array
+    is_new_model: Array
+    outside: Array
+    smallest: Array
+    largest: Array
+
+
+class Distance(NamedTuple):
+    """How far shapes lie from the measurements, in octaves.
+
+    Attributes:
+        basis: A position in `BASES`.
+        gap: To the nearest measured size on the nearest curve.
+        beyond: Past the range of sizes measured around the shape.
+        apart: To the nearest measured curve.
+        measured_ms: The shape's own measurement, or NaN.
+    """
+
+    basis: Number
+    gap: Number
+    beyond: Number
+    apart: Number
+    measured_ms: Number
+
+
+def octaves(size: Number) -> Number:
+    """A size on the logarithmic axis. An empty cache sits one octave below a single token.
+
+    >>> float(octaves(1024)), float(octaves(0))
+    (10.0, -1.0)
+    """
+    return np.log2(size + (size == 0) * 0.5)
+
+
+@dataclass(frozen=True)
+class Support:
+    """One kernel's measurements, sorted by curve and then by size.
+
+    Attributes:
+        models: For each curve, the values that describe the model and its split.
+        batches: For each curve, the sizes that are not swept, such as the batch.
+        coordinates: For each curve, its place among the others, in octaves.
+        curve: For each row, its curve.
+        size: For each row, its size.
+        latency_ms: For each row, its measurement.
+    """
+
+    models: Array
+    batches: Array
+    coordinates: Array
+    curve: Array
+    size: Array
+    latency_ms: Array
+
+    @cached_property
+    def _keys(self) -> Array:
+        return np.concatenate([[-np.inf], self.curve * _STRIDE + octaves(self.size), [np.inf]])
+
+    @cached_property
+    def _ranges(self) -> Array:
+        starts = np.searchsorted(self.curve, np.arange(len(self.models) + 1))
+        return np.asarray(octaves(self.size[[starts[:-1], starts[1:] - 1]]))
+
+    @cached_property
+    def _model_numbers(self) -> tuple[dict[tuple[float, ...], int], Array]:
+        numbers: dict[tuple[float, ...], int] = {}
+        of_curve = [numbers.setdefault(tuple(model), len(numbers)) for model in self.models.tolist()]
+        return numbers, np.array(of_curve)
+
+    def surroundings(self, models: Array, batches: Array, coordinates: Array) -> Surroundings:
+        """Describe the measurements around curves given as in the attributes."""
+        numbers, of_curve = self._model_numbers
+        squares = squared_distances(coordinates, self.coordinates)
+        model = np.array([numbers.get(tuple(row), -1) for row in models.tolist()])
+        # A new model borrows the range of the measured model that is most like it.
+        peers = np.where(model < 0, of_curve[squares.argmin(axis=1)], model)[:, None] == of_curve
+        excess = octaves(batches)[:, None, :] - octaves(self.batches)
+        above = np.where(peers, np.maximum(excess, 0).sum(axis=2), np.inf)
+        below = np.where(peers, np.maximum(-excess, 0).sum(axis=2), np.inf)
+        is_same = (above + below == 0) & (model >= 0)[:, None]
+        nearest = (squares - is_same).argmin(axis=1)
+        least_above, least_below = above.min(axis=1, keepdims=True), below.min(axis=1, keepdims=True)
+        return Surroundings(
+            nearest=nearest,
+            apart=np.sqrt(squares.min(axis=1).round(9)),
+            is_measured=is_same.any(axis=1),
+            is_new_model=model < 0,
+            outside=(least_above + least_below)[:, 0],
+            smallest=np.where(below == least_below, self._ranges[0], np.inf).min(axis=1),
+            largest=np.where(above == least_above, self._ranges[1], -np.inf).max(axis=1),
+        )
+
+    def distance(self, around: Surroundings, curve: Number, size: Number) -> Distance:
+        """Place sizes on the curves that `around` describes."""
+        place = octaves(size)
+        key = around.nearest[curve] * _STRIDE + place
+        right = self._keys.searchsorted(key)
+        to_left, to_right = key - self._keys[right - 1], self._keys[right] - key
+        row = right - 1 - (to_left < to_right)
+        is_measured = around.is_measured[curve] & (self.size[row] == size)
+        under, over = around.smallest[curve] - place, place - around.largest[curve]
+        beyond = around.outside[curve] + under * (under > 1e-12) + over * (over > 1e-12)
+        is_new = around.is_new_model[curve]
+        basis = 3 * is_new + ~(is_new | is_measured) * (1 + (beyond > 0))
+        measured_ms = np.where(is_measured, self.latency_ms[row], np.nan)
+        return Distance(basis, np.minimum(to_left, to_right), beyond, around.apart[curve], measured_ms)

@@ -1,0 +1,115 @@
+"""An estimator's laws in a form for people: formulas, coefficients with units, and the measured range."""
+
+from dataclasses import dataclass
+from textwrap import fill
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.estimator import Estimator
+from kernelscale.model.peaks import peaks_ms
+from kernelscale.kernels.base import Term
+from kernelscale.model.kernel import KernelModel
+from kernelscale.model.law import Law
+
+# A rate's unit, and its value at a price of one millisecond.
+_RATES = {"byte": ("TB/s", 1e-9), "FLOP": ("TFLOP/s", 1e-9), "link byte": ("GB/s", 1e-6)}
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """What `Estimator.summary` returns. Print it, or use its tables.
+
+    Both tables name each kernel in `kernel`, by the labels that tell it from the others, and have a column
+    for every label.
+
+    Attributes:
+        title: The family and the stack.
+        symbols: What the letters in the counts stand for.
+        coefficients: A row for each kernel and term: `term`, `bound`, `count`, `value`, `standard_error`,
+            `unit`, and the device's `peak` in that unit. A time is multiplied by the count; a rate divides
+            it. The error is infinite where the table cannot pin the value down.
+        kernels: A row for each kernel: its `formula`, the roofline's `sharpness` p, its `rows`, and the law's
+            in-sample `median_error` as a fraction.
+        ranges: A row for each kernel and numeric `column`: the `smallest` and `largest` value measured.
+        notes: What the fit left out, combined or assumed.
+    """
+
+    title: str
+    symbols: str
+    coefficients: pd.DataFrame
+    kernels: pd.DataFrame
+    ranges: pd.DataFrame
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [self.title, fill(self.symbols, 100)]
+        for kernel in self.kernels.to_dict("records"):
+            terms = self.coefficients[self.coefficients.kernel == kernel["kernel"]]
+            ranges = self.ranges[self.ranges.kernel == kernel["kernel"]].itertuples()
+            shown = terms[["term", "count", "value", "standard_error", "unit", "peak"]]
+            shown = shown.replace(np.inf, np.nan).rename(columns={"standard_error": "± error"})
+            lines += [
+                f"\n{kernel['kernel']}: {kernel['rows']:,} rows; the law's median error is "
+                f"{kernel['median_error']:.1%}, in sample",
+                fill(f"latency = {kernel['formula']}", 100, subsequent_indent="    "),
+                shown.to_string(index=False, na_rep="-", float_format=lambda value: f"{value:.4g}"),
+                fill("Valid range: " + "; ".join(f"{r.column} {r.smallest}..{r.largest}" for r in ranges), 100),
+            ]
+        lines.append("\nA time is multiplied by its count; a rate divides it.")
+        if self.kernels.formula.str.contains("roofline").any():
+            lines.append("roofline(a, b) = (a^p + b^p)^(1/p): a sum at p = 1, and the maximum as p grows.")
+        return "\n".join([*lines, *self.notes])
+
+
+def summarise(estimator: Estimator) -> Summary:
+    """Lay out an estimator's laws."""
+    family = estimator.family
+    varying = [c for c in family.labels if len({k.layout.labels[c] for k in estimator.kernels}) > 1]
+    coefficients, kernels, ranges = [], [], []
+    for kernel in estimator.kernels:
+        labels, law = kernel.layout.labels, kernel.law
+        name = {"kernel": ", ".join(labels[c] for c in varying or family.labels), **labels}
+        peaks = peaks_ms(kernel.layout, estimator.device)
+        coefficients += [
+            name | _coefficient(term, price_ms, error, peaks.get(term.unit, np.nan))
+            for term, price_ms, error in zip(law.terms, law.prices_ms, law.relative_errors[:-1], strict=True)
+        ]
+        fit = {"rows": len(kernel.support.size), "median_error": law.median_error}
+        kernels.append(name | {"formula": formula(law), "sharpness": law.sharpness, **fit})
+        ranges += [{"kernel": name["kernel"], **row} for row in _ranges(kernel)]
+    title = f"Scaling law: {family.title}" + "".join(f", {value}" for value in estimator.stack.values())
+    tables = (pd.DataFrame(rows) for rows in (coefficients, kernels, ranges))
+    return Summary(title, family.symbols, next(tables), next(tables), next(tables), estimator.notes)
+
+
+def formula(law: Law) -> str:
+    """A law in the names of its terms."""
+    parts = [term.name for term in law.terms if not term.roofline]
+    for sides in law.rooflines:
+        sums = [" + ".join(law.terms[i].name for i in side) for side in sides]
+        parts.append(f"roofline({', '.join(sums)})" if len(sums) > 1 else sums[0])
+    return " + ".join(parts) + (f", p = {law.sharpness:.2f}" if any(len(s) > 1 for s in law.rooflines) else "")
+
+
+def _coefficient(term: Term, price_ms: float, relative_error: float, peak_ms: float) -> dict[str, object]:
+    if term.unit in _RATES:
+        unit, scale = _RATES[term.unit]
+        value, peak = scale / price_ms, scale / peak_ms
+    else:
+        unit, scale = ("µs", 1e3) if term.unit == "call" else (f"ns/{term.unit}", 1e6)
+        value, peak = price_ms * scale, np.nan
+    # Past a factor of about seven either way, a symmetric error would only mislead.
+    error = value * relative_error if relative_error < 2 else np.inf
+    described = {"term": term.name, "bound": term.bound, "count": term.count}
+    return described | {"value": value, "standard_error": error, "unit": unit, "peak": peak}
+
+
+def _ranges(kernel: KernelModel) -> list[dict[str, object]]:
+    support = kernel.support
+    names = [" + ".join(kernel.layout.swept), *kernel.layout.fixed]
+    columns = [support.size, *support.models.T[1:], *support.batches.T]
+    return [
+        {"column": name, "smallest": int(values.min()), "largest": int(values.max())}
+        for name, values in zip(names, columns, strict=True)
+    ]
