@@ -1,0 +1,145 @@
+"""Two plain methods that a law has to beat: a power law, and interpolation along the nearest curve.
+
+`power_law` and `interpolate` are methods for `kernelscale.held_out`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.dtypes import canonical
+from kernelscale.errors import KernelscaleError
+from kernelscale.kernels import Family, Shape
+from kernelscale.measurements import prepare, shape_columns
+from kernelscale.tables import Source
+
+
+@dataclass(frozen=True)
+class PowerLaw:
+    """For each kernel, latency = constant × each dimension raised to its own exponent.
+
+    Attributes:
+        family: The kind of kernel.
+        exponents: A row for each kernel and `column`: its `exponent` and robust `standard_error`. A column
+            that is constant, or follows from earlier ones, has none. One that may be 0 enters as 1 + value.
+        kernels: A row for each kernel: `constant_ms`, `rows`, and in sample `r_squared` (of log latency),
+            `median_error` and `worst_error` (fractions). Both tables name the `kernel` and its labels.
+    """
+
+    family: Family
+    exponents: pd.DataFrame
+    kernels: pd.DataFrame
+
+    def predict(self, shapes: pd.DataFrame) -> pd.DataFrame:
+        """The `latency_ms` of each row of `shapes`, which must name all the labels that the table did."""
+        rows = shape_columns(shapes, self.family)
+        latency_ms = np.empty(len(rows))
+        for positions, kernel in _matches(rows, self.kernels, self.family):
+            own = self.exponents[self.exponents.kernel == kernel.kernel.iloc[0]]
+            logs = _logs(rows.iloc[positions], self.family)[own.column].to_numpy()
+            latency_ms[positions] = kernel.constant_ms.iloc[0] * np.exp(logs @ own.exponent.to_numpy(float))
+        return pd.DataFrame({"latency_ms": latency_ms}, index=shapes.index)
+
+
+def fit_power_law(table: Source, *, family: str | None = None, **only: Any) -> PowerLaw:
+    """Regress log latency on the log of each dimension, by least squares, for each combination of labels.
+
+    >>> law = fit_power_law("mla_bmm", op_name="mla_gen_pre", bmm_dtype="bf16")
+    >>> law.exponents[["column", "exponent"]].round(1).to_numpy().tolist()
+    [['num_tokens', 0.2], ['num_heads', 0.3]]
+    """
+    from statsmodels.regression.linear_model import OLS
+
+    ready = prepare(table, family, **only)
+    text = list(ready.family.text_columns)
+    varying = [column for column in text if ready.rows[column].nunique() > 1] or text
+    exponents, kernels = [], []
+    for values, rows in ready.rows.groupby(text):
+        labels = dict(zip(text, map(str, values), strict=True))
+        name = {"kernel": ", ".join(labels[column] for column in varying), **labels}
+        logs, kept = _logs(rows, ready.family).assign(constant=1.0), ["constant"]
+        for column in ready.family.number_columns:
+            if np.linalg.matrix_rank(logs[[*kept, column]].to_numpy()) > len(kept):
+                kept.append(column)
+        with np.errstate(divide="ignore", invalid="ignore"):  # a kernel may have no spare rows
+            fitted = OLS(np.log(rows.latency), logs[kept]).fit(
+                cov_type="HC1" if len(rows) > len(kept) else "nonrobust"
+            )
+            errors, r_squared = fitted.bse, fitted.rsquared
+        exponents += [
+            name | {"column": c, "exponent": fitted.params[c], "standard_error": errors[c]} for c in kept[1:]
+        ]
+        misses = np.abs(np.expm1(-fitted.resid))
+        kernels.append(
+            name
+            | {"constant_ms": np.exp(fitted.params["constant"]), "rows": len(rows), "r_squared": r_squared}
+            | {"median_error": misses.median(), "worst_error": misses.max()}
+        )
+    columns = ["kernel", *text, "column", "exponent", "standard_error"]
+    return PowerLaw(ready.family, pd.DataFrame(exponents, columns=columns), pd.DataFrame(kernels))
+
+
+def power_law(train: pd.DataFrame, shapes: pd.DataFrame) -> pd.DataFrame:
+    """Fit a power law to `train`, and predict `shapes`.
+
+    >>> import kernelscale as ks
+    >>> bool(ks.held_out("mla_bmm", "gaps", method=power_law).error.abs().median() > 0.2)
+    True
+    """
+    return fit_power_law(train).predict(shapes)
+
+
+def interpolate(train: pd.DataFrame, shapes: pd.DataFrame) -> pd.DataFrame:
+    """Read each shape off the nearest measured curve, joining its points by straight lines on log axes.
+
+    Nearest is by the logs of the other dimensions, and another curve is used as it is, unscaled. Below the
+    first point the latency is flat; past the last, the last segment continues, at a slope from 0 to 2.
+
+    >>> import kernelscale as ks
+    >>> bool(ks.held_out("mla_bmm", "gaps", method=interpolate).error.abs().median() < 0.1)
+    True
+    """
+    ready = prepare(train)
+    family = ready.family
+    rows = shape_columns(shapes, family)
+    latency_ms = np.empty(len(rows))
+    for positions, known in _matches(rows, ready.rows, family):
+        swept = list(family.swept_columns(Shape(**{c: known[c].iloc[0] for c in family.text_columns})))
+        fixed = [column for column in family.number_columns if column not in swept]
+        curves = [curve for _, curve in known.groupby(fixed or np.zeros(len(known)))]
+        places = np.vstack([np.log(curve[fixed].iloc[0].to_numpy(float) + 0.5) for curve in curves])
+        asked = rows.iloc[positions]
+        for group in asked.groupby(fixed or np.zeros(len(asked))).indices.values():
+            part = asked.iloc[group]
+            nearest = curves[
+                np.abs(places - np.log(part[fixed].iloc[0].to_numpy(float) + 0.5)).sum(axis=1).argmin()
+            ]
+            points = nearest.latency.groupby(nearest[swept].sum(axis=1).clip(lower=1)).median()
+            latency_ms[positions[group]] = _read_off(points, part[swept].sum(axis=1).clip(lower=1))
+    return pd.DataFrame({"latency_ms": latency_ms}, index=shapes.index)
+
+
+def _read_off(points: "pd.Series[float]", sizes: "pd.Series[int]") -> Any:
+    x, y, wanted = np.log(points.index.to_numpy(float)), np.log(points.to_numpy()), np.log(sizes.to_numpy())
+    slope = np.clip((y[-1] - y[-2]) / (x[-1] - x[-2]), 0, 2) if len(x) > 1 else 0
+    return np.exp(np.interp(wanted, x, y) + slope * np.maximum(wanted - x[-1], 0))
+
+
+def _logs(rows: pd.DataFrame, family: Family) -> pd.DataFrame:
+    return pd.DataFrame({c: np.log(rows[c] + int(c in family.may_be_zero)) for c in family.number_columns})
+
+
+def _matches(rows: pd.DataFrame, known: pd.DataFrame, family: Family) -> list[tuple[Any, pd.DataFrame]]:
+    """Each kernel's positions in `rows`, with the part of `known` that has the same labels."""
+    text, found = list(family.text_columns), []
+    spelt = known[text].map(canonical)
+    for positions in rows.groupby(text).indices.values():
+        labels = rows[text].iloc[positions[0]]
+        same = known[(spelt == labels.map(canonical)).all(axis=1)]
+        if same.empty:
+            asked = ", ".join(f"{column}={label!r}" for column, label in labels.items())
+            raise KernelscaleError(f"No measurement has {asked}. Give every label as the table spells it.")
+        found.append((positions, same))
+    return found

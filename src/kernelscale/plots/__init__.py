@@ -1,0 +1,26 @@
+"""The book's figures, as small blocks that work for any kernel family.
+
+Each block draws on `ax`, or on a new figure, and returns the Axes.
+
+>>> import kernelscale as ks
+>>> from kernelscale import plots
+>>> left, right = plots.figure(2)
+>>> model, shape = ks.cached_fit("mla_bmm"), {"op_name": "mla_gen_pre", "bmm_dtype": "bf16", "num_heads": 128}
+>>> plots.sweep(model, shape, ax=left).get_xlabel(), plots.parts(model, shape, ax=right).get_ylabel()
+('Tokens', "Share of the law's time")
+"""
+
+# ruff: noqa: E402 (the check must come before seaborn is imported)
+from kernelscale.publish.run import require_book_extra
+
+require_book_extra("seaborn")
+
+from kernelscale.plots.accuracy import heatmap, predicted_against_measured, residuals
+from kernelscale.plots.axes import axis_name, legend, log_axes, plain
+from kernelscale.plots.latency import curves, parts, rates, sweep
+from kernelscale.plots.theme import COLOURS, colour, figure, palette, use_theme
+
+__all__ = [
+    "COLOURS", "axis_name", "colour", "curves", "figure", "heatmap", "legend", "log_axes", "palette", "parts",
+    "plain", "predicted_against_measured", "rates", "residuals", "sweep", "use_theme",
+]  # fmt: skip

@@ -1,0 +1,135 @@
+"""Figures that compare two latencies: an estimate and a measurement, or one kernel and another."""
+
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.plots.axes import axis_name, column_axes, legend, log_axes, plain, size_tick
+from kernelscale.plots.latency import require_columns
+from kernelscale.plots.theme import INK, colour, figure, palette
+
+
+def predicted_against_measured(
+    found: pd.DataFrame,
+    hue: str | None = None,
+    *,
+    predicted: str = "latency_ms",
+    measured: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each row's prediction against its measurement, with the line on which they agree.
+
+    `found` is what `held_out` or `predict` returns, or a table joined with `details`. `measured` is by default
+    the first of `true_ms`, `latency` and `measured_ms` that it has.
+
+    >>> import kernelscale as ks
+    >>> predicted_against_measured(ks.cached_fit("mla_bmm").predict(ks.load("mla_bmm")), "bound").get_xlabel()
+    'Measured latency'
+    """
+    measured = measured or _measured_column(found)
+    require_columns(found, predicted, measured, hue)
+    ax = _scatter(found, found[measured], found[predicted], hue, ax)
+    ends = [found[measured][found[measured] > 0].min(), found[measured].max()]
+    ax.plot(ends, ends, color=INK, linewidth=0.8)
+    log_axes(ax, "time", "time").set(xlabel="Measured latency", ylabel=axis_name(predicted))
+    return ax
+
+
+def residuals(
+    found: pd.DataFrame,
+    x: str,
+    hue: str | None = None,
+    *,
+    predicted: str = "latency_ms",
+    measured: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Prediction over measurement against the column `x`. Points above 1× are overestimates.
+
+    The columns are as for `predicted_against_measured`; `predicted="law_ms"` shows the law alone.
+    """
+    measured = measured or _measured_column(found)
+    require_columns(found, x, predicted, measured, hue)
+    ax = _scatter(found, found[x], found[predicted] / found[measured], hue, ax)
+    ax.axhline(1, color=INK, linewidth=0.8)
+    column_axes(ax, x, "ratio").set_ylabel(f"{'Law' if predicted == 'law_ms' else 'Estimate'} / measured")
+    return ax
+
+
+def heatmap(
+    frame: pd.DataFrame,
+    x: str,
+    y: str,
+    value: str,
+    *,
+    kind: Literal["ratio", "error"] = "ratio",
+    label: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The median of `value` for each pair of `x` and `y`, with `label` on the colour bar.
+
+    A "ratio" is blue below 1 and red above. An "error" is a fraction: white at 0, and blue if negative.
+
+    >>> import kernelscale as ks
+    >>> table = ks.load("mla_bmm").assign(ratio=lambda rows: rows.latency / rows.latency.min())
+    >>> heatmap(table, "num_tokens", "num_heads", "ratio").get_ylabel()
+    'Heads per GPU'
+    """
+    require_columns(frame, x, y, value)
+    if kind not in {"ratio", "error"}:
+        raise KernelscaleError(f"There is no kind of heatmap {kind!r}. {choices(kind, ['ratio', 'error'])}")
+    grid = frame.pivot_table(value, y, x, "median", observed=True).astype(float)
+    if grid.empty:
+        raise KernelscaleError(f"No row has a {value} to plot. Select fewer conditions.")
+    ax = ax or figure(height=min(6, 1.4 + 0.3 * len(grid)))
+    is_ratio = kind == "ratio"
+    shades = np.log2(grid.to_numpy()) if is_ratio else grid.to_numpy()
+    reach = max(float(np.abs(shades[np.isfinite(shades)]).max()), 0.01)
+    signed = is_ratio or bool((shades < 0).any())
+    cell_inches = 0.8 * ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi / grid.shape[1]
+    cells = grid.map(lambda cell: f"{cell:.{2 if cell < 1 else 1}f}" if is_ratio else f"{cell:z.0%}")
+    sns.heatmap(
+        shades, vmin=-reach * signed, vmax=reach, cmap="RdBu_r" if signed else "Reds", linewidths=0.5,
+        annot=cells.to_numpy() if cell_inches > 0.26 else None, fmt="", annot_kws={"size": 7},
+        xticklabels=_ticks(grid.columns), yticklabels=_ticks(grid.index), ax=ax,
+        cbar_kws={"label": plain(label or value), "pad": 0.02},
+    )  # fmt: skip
+    if bar := ax.collections[-1].colorbar:
+        bar.ax.yaxis.set_major_formatter(
+            lambda shade, _: f"{2**shade:.3g}×" if is_ratio else f"{100 * shade:.3g}%"
+        )
+    ax.tick_params(axis="x", rotation=0 if cell_inches > 0.3 else 90)
+    ax.tick_params(axis="y", rotation=0)
+    ax.set(xlabel=axis_name(x), ylabel=axis_name(y))
+    ax.grid(visible=False)
+    ax.invert_yaxis()
+    return ax
+
+
+def _ticks(values: pd.Index) -> list[str]:
+    return [size_tick(v) if pd.api.types.is_numeric_dtype(values) else plain(v) for v in values]
+
+
+def _measured_column(found: pd.DataFrame) -> str:
+    return next((column for column in ("true_ms", "latency") if column in found), "measured_ms")
+
+
+def _scatter(
+    found: pd.DataFrame, x: "pd.Series[float]", y: "pd.Series[float]", hue: str | None, ax: Axes | None
+) -> Axes:
+    ax = ax or figure()
+    colours = palette(found[hue]) if hue else {None: colour("estimate")}
+    each = [colours[value] for value in (found[hue] if hue else [None] * len(found))]
+    order = np.random.default_rng(0).permutation(len(found))  # so that no group hides another
+    crowded = len(found) > 2000
+    sns.scatterplot(
+        x=x.to_numpy()[order], y=y.to_numpy()[order], color=[each[row] for row in order], linewidth=0,
+        s=6 if crowded else 12, alpha=0.35 if crowded else 0.65, ax=ax,
+    )  # fmt: skip
+    keys = {value: Line2D([], [], color=own, marker="o", linestyle="") for value, own in colours.items()}
+    return legend(ax, hue, keys) if hue else ax

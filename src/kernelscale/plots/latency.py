@@ -1,0 +1,143 @@
+"""Figures of latency: measured curves, one shape's estimate, the parts of its law, and the fitted rates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from kernelscale.analysis import curves as analysis
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.estimator import Estimator
+from kernelscale.kernels.base import BOUNDS
+from kernelscale.measurements import select
+from kernelscale.plots.axes import axis_name, column_axes, legend, log_axes, plain
+from kernelscale.plots.theme import COLOURS, colour, figure, palette
+
+_MARKERS = "osD^vPX<>p"
+
+
+def require_columns(frame: pd.DataFrame, *columns: str | None) -> None:
+    """Refuse a column that the frame lacks."""
+    for column in columns:
+        if column is not None and column not in frame:
+            raise KernelscaleError(f"There is no column {column!r} to plot. {choices(column, frame.columns)}")
+
+
+def curves(
+    table: pd.DataFrame,
+    hue: str | None = None,
+    *,
+    x: str | None = None,
+    y: str = "latency",
+    ax: Axes | None = None,
+) -> Axes:
+    """One line of `y` against `x` for each value of `hue`, on log axes. `x` is by default the table's size.
+
+    Where several rows share a point, the line is their median and a band spans the middle 80% of them.
+
+    >>> import kernelscale as ks
+    >>> rows = ks.load("mla_bmm").query("num_heads == 128 and op_name == 'mla_gen_pre'")
+    >>> len(curves(rows, "bmm_dtype").get_legend().get_texts())
+    2
+    """
+    x = x or analysis.size_column(table)
+    require_columns(table, x, y, hue)
+    ax = ax or figure()
+    table = table[(table[x] > 0) & (table[y] > 0)]
+    for number, (value, own) in enumerate(palette(table[hue].dropna() if hue else [None]).items()):
+        rows = table[table[hue] == value] if hue else table
+        sns.lineplot(
+            x=rows[x].to_numpy(), y=rows[y].to_numpy(), color=own, marker=_MARKERS[number % len(_MARKERS)],
+            markeredgewidth=0, estimator="median", errorbar=("pi", 80) if rows[x].duplicated().any() else None,
+            err_kws={"linewidth": 0}, label=plain(value) if hue else None, legend=False, ax=ax,
+        )  # fmt: skip
+    return legend(column_axes(ax, x, y), hue)
+
+
+def sweep(
+    model: Estimator,
+    shape: Mapping[str, Any],
+    along: str | None = None,
+    *,
+    law: bool = True,
+    level: float = 0.9,
+    ax: Axes | None = None,
+    **options: Any,
+) -> Axes:
+    """One shape's measurements, law, and estimate with its band. Extrapolated sizes are shaded.
+
+    `along` and `options` are those of `kernelscale.analysis.curves.sweep`.
+    """
+    found = analysis.sweep(model, shape, along, level=level, **options)
+    ax, along = ax or figure(), str(found.columns[0])
+    x = found[along]
+    if found.measured_ms.notna().any():
+        ax.plot(
+            x, found.measured_ms, "o", color=COLOURS["measured"], markersize=3.5, zorder=4, label="Measured"
+        )
+    if law:
+        ax.plot(x, found.law_ms, "--", color=COLOURS["law"], linewidth=1.3, zorder=3, label="Law")
+    name = "Estimate (transferred)" if (found.basis == "transferred").all() else "Estimate"
+    ax.plot(x, found.latency_ms, color=COLOURS["estimate"], label=name)
+    if found.low_ms.notna().any():
+        band = f"{100 * level:g}% interval"
+        ax.fill_between(
+            x, found.low_ms, found.high_ms, color=COLOURS["estimate"], alpha=0.2, lw=0, label=band
+        )
+    outside = found.basis == "extrapolated"
+    if outside.any():
+        ax.fill_between(
+            x, 0, 1, where=outside.tolist(), transform=ax.get_xaxis_transform(), color=COLOURS["extrapolated"],
+            alpha=0.13, lw=0, label="Extrapolated",
+        )  # fmt: skip
+    return legend(column_axes(ax, along, "latency"), loc="upper left")
+
+
+def parts(
+    model: Estimator,
+    shape: Mapping[str, Any],
+    along: str | None = None,
+    *,
+    ax: Axes | None = None,
+    **options: Any,
+) -> Axes:
+    """How the law splits one shape's time into overhead, memory and compute, along its sweep."""
+    found = analysis.sweep(model, shape, along, **options)
+    ax, along = ax or figure(height=2.8), str(found.columns[0])
+    shares, colours = [found[f"{bound}_share"] for bound in BOUNDS], [COLOURS[bound] for bound in BOUNDS]
+    ax.stackplot(found[along], shares, colors=colours, labels=[bound.title() for bound in BOUNDS], lw=0.5)
+    log_axes(ax, y=None).set(xlabel=axis_name(along), ylabel="Share of the law's time", ylim=(0, 1))
+    ax.margins(x=0)
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return legend(ax, loc="lower left", framealpha=0.9)
+
+
+def rates(model: Estimator, unit: str = "TB/s", *, ax: Axes | None = None, **labels: Any) -> Axes:
+    """Each fitted rate in `unit` ("TB/s" or "TFLOP/s") with its standard error, beside the device's peak.
+
+    `labels` select kernels. A rate that the table does not pin down gets those words and no bar.
+
+    >>> import kernelscale as ks
+    >>> rates(ks.cached_fit("mla_bmm"), bmm_dtype="bf16").get_xlabel()
+    'Fitted rate (TB/s)'
+    """
+    terms = select(select(model.summary().coefficients, labels), {"unit": unit})
+    ax, dtype = ax or figure(height=1.1 + 0.3 * len(terms)), model.family.dtype
+    several = terms.kernel.nunique() > 1
+    for row, term in enumerate(terms.to_dict("records")):
+        if np.isfinite(term["standard_error"]):
+            own = colour(term[dtype] if dtype else term["bound"])
+            ax.barh(row, term["value"], 0.65, xerr=term["standard_error"], color=own, error_kw={"lw": 1})
+        else:
+            ax.annotate("not pinned down", (0, row), (4, 0), textcoords="offset points", va="center")
+    if terms.peak.notna().any():
+        ax.plot(terms.peak, range(len(terms)), "D", color=COLOURS["peak"], label="Peak")
+    names = terms.kernel + ": " + terms.term if several else terms.term
+    ax.set_yticks(range(len(terms)), [plain(name) for name in names])
+    ax.set(xlabel=f"Fitted rate ({plain(unit)})", xlim=(0, None), ylim=(len(terms) - 0.4, -0.6))
+    ax.grid(visible=False, axis="y")
+    return legend(ax, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)

@@ -1,0 +1,91 @@
+"""The look of every figure: its size, its type, and colours that keep their meaning."""
+
+from collections.abc import Iterable
+from itertools import cycle
+from numbers import Real
+from typing import Any
+
+import matplotlib.pyplot as plt
+import seaborn as sns
+
+from kernelscale.dtypes import canonical
+
+WIDTH_INCHES = 7.0
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+INK, GREY, INDIGO, WINE, OLIVE = "#222222", "#8A8A8A", "#332288", "#882255", "#999933"
+_CYCLE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, INDIGO, OLIVE, WINE, GREY)
+
+COLOURS = {
+    # dtypes
+    "float16": BLUE, "fp8": ORANGE, "fp8_block": GREEN, "nvfp4": PINK, "int4_wo": SKY, "w4afp8": RED,
+    "int8_wo": INDIGO, "w4a16_mxfp4": OLIVE, "sq": WINE,
+    # bounds
+    "overhead": GREY, "memory": SKY, "compute": RED,
+    # bases
+    "measured": INK, "interpolated": BLUE, "extrapolated": ORANGE, "transferred": PINK,
+    # methods
+    "kernelscale": BLUE, "estimate": BLUE, "law": RED, "power law": PINK, "interpolation": OLIVE,
+    "aiconfigurator": GREEN, "peak": INK,
+}  # fmt: skip
+
+
+def use_theme() -> None:
+    """Set Matplotlib's defaults to the book's. `figure` calls this."""
+    sns.set_theme(
+        context="paper",
+        style="whitegrid",
+        palette=list(_CYCLE),
+        font="DejaVu Sans",
+        rc={
+            "figure.figsize": (WIDTH_INCHES, 3.6), "font.size": 9, "axes.labelsize": 9.5, "axes.titlesize": 10,
+            "axes.titlelocation": "left", "axes.spines.top": False, "axes.spines.right": False,
+            "axes.edgecolor": GREY, "grid.color": "#E8E8E8", "xtick.labelsize": 8.5, "ytick.labelsize": 8.5,
+            "legend.fontsize": 8.5, "legend.title_fontsize": 8.5, "legend.edgecolor": "none",
+            "lines.linewidth": 1.6, "lines.markersize": 4,
+        },
+    )  # fmt: skip
+
+
+def figure(columns: int = 1, rows: int = 1, *, height: float | None = None, **options: Any) -> Any:
+    """A figure as wide as the page. Returns its Axes, or a flat array of them; `show_figure` takes an Axes.
+
+    `options` go to `plt.subplots`, such as `sharey=True`.
+
+    >>> left, right = figure(2, sharey=True)
+    >>> float(left.figure.get_figwidth())
+    7.0
+    """
+    use_theme()
+    height = height or (3.6 if columns == rows == 1 else 0.5 + 2.6 * rows)
+    size = (WIDTH_INCHES, height)
+    axes = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False, **options)[
+        1
+    ].ravel()
+    return axes[0] if len(axes) == 1 else axes
+
+
+def colour(label: object) -> Any:
+    """The fixed colour of a dtype, bound, basis or method, and blue for anything else.
+
+    >>> colour("bfloat16") == colour("float16") != colour("fp8")
+    True
+    """
+    return palette([label])[label]
+
+
+def palette(values: Iterable[Any]) -> dict[Any, Any]:
+    """A colour for each distinct value, in order. Numbers run from light to dark; known labels keep theirs.
+
+    >>> list(palette([8, 1, 8])), len(set(palette(["fp8", "mine", "bf16"]).values()))
+    ([1, 8], 3)
+    """
+    distinct = list(dict.fromkeys(values))
+    if len(distinct) > 1 and all(
+        isinstance(value, Real) and not isinstance(value, bool) for value in distinct
+    ):
+        ramp = sns.color_palette("viridis_r", as_cmap=True)
+        return {v: ramp(0.12 + 0.88 * i / (len(distinct) - 1)) for i, v in enumerate(sorted(distinct))}
+    fixed = {value: COLOURS.get(canonical(str(value))) for value in distinct}
+    spare = cycle([one for one in _CYCLE if one not in fixed.values()] or _CYCLE)
+    return {value: own or next(spare) for value, own in fixed.items()}

@@ -1,0 +1,72 @@
+"""Show a fitted law in a chapter: its formula, and its coefficients beside the device's peaks."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError
+from kernelscale.estimator import Estimator
+from kernelscale.measurements import select
+from kernelscale.publish.prose import MISSING, code, count, markdown_table, number, percent, say, text
+
+
+def law_markdown(model: Estimator, **shape: Any) -> str:
+    """The law of each kernel that the labels in `shape` name; its other columns are ignored.
+
+    >>> import kernelscale as ks
+    >>> print(law_markdown(ks.cached_fit("mla_bmm"), op_name="mla_gen_pre", bmm_dtype="bf16"))
+    **The law for mla_gen_pre, float16**...| Term | Count | Fitted | Unit | Peak |...
+    """
+    family, summary = model.family, model.summary()
+    for column in shape:
+        if column not in (
+            *family.text_columns,
+            *family.number_columns,
+            *family.derived,
+            *model.other_columns,
+        ):
+            raise KernelscaleError(f"{column!r} names no kernel. Use the labels {', '.join(family.labels)}.")
+    kernels = select(summary.kernels, {column: shape[column] for column in family.labels if column in shape})
+    parts = []
+    for kernel in kernels.to_dict("records"):
+        terms = summary.coefficients[summary.coefficients.kernel == kernel["kernel"]]
+        parts += [
+            f"**The law for {text(kernel['kernel'])}**, fitted to {count(kernel['rows'], 'row')}, has a median "
+            f"error of {percent(kernel['median_error'])}, in sample.",
+            f"> {code('latency = ' + kernel['formula'])}",
+            markdown_table(coefficient_table(terms), index=False),
+        ]
+    symbols = f"Here {text(summary.symbols)}. " if summary.symbols else ""
+    key = "A time is multiplied by its count, a rate divides it, and ± is one standard error."
+    return "\n\n".join([*parts, symbols + key])
+
+
+def show_law(model: Estimator, **shape: Any) -> None:
+    """Show `law_markdown`: `show_law(model, **shape)` gives the law behind the shape that a chapter follows."""
+    say(law_markdown(model, **shape))
+
+
+def coefficient_table(terms: pd.DataFrame) -> pd.DataFrame:
+    """Rows of a summary's `coefficients`, as text for a reader."""
+    return pd.DataFrame(
+        {
+            "Term": terms.term,
+            "Count": terms["count"],
+            "Fitted": list(map(with_error, terms.value, terms.standard_error)),
+            "Unit": terms.unit,
+            "Peak": [f"{peak:,.4g}" if math.isfinite(peak) else MISSING for peak in terms.peak],
+        }
+    )
+
+
+def with_error(value: float, standard_error: float) -> str:
+    """A value and its error, to the same decimal place.
+
+    >>> with_error(3.1234, 0.0567), with_error(812.0, math.inf)
+    ('3.12 ± 0.06', 'not pinned down')
+    """
+    if not math.isfinite(standard_error):
+        return "not pinned down"
+    decimals = max(len(shown.partition(".")[2]) for shown in (number(value), number(standard_error, 1)))
+    return f"{value:,.{decimals}f} ± {standard_error:,.{decimals}f}"
