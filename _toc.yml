@@ -1,2 +1,20 @@
 format: jb-book
 root: book/intro
+parts:
+  - caption: Foundations
+    chapters:
+      - file: notebooks/data
+      - file: notebooks/laws
+  - caption: The kernels
+    chapters:
+      - file: notebooks/moe
+      - file: notebooks/mla_decode
+      - file: notebooks/mla_bmm
+      - file: notebooks/prefill_attention
+      - file: notebooks/mamba2
+  - caption: How far to trust an estimate
+    chapters:
+      - file: notebooks/accuracy
+  - caption: Reference
+    chapters:
+      - file: book/reference/tables

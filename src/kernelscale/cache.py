@@ -15,7 +15,17 @@ from kernelscale.estimator import Estimate, Estimator
 from kernelscale.tables import BUNDLED, Source, checksum
 
 CACHE_VARIABLE = "KERNELSCALE_CACHE"
-_FITTING_CODE = ("kernels", "model", "fitting", "tables", "devices.py", "dtypes.py", "measurements.py", "saving.py", "shapes.py")
+_FITTING_CODE = (
+    "kernels",
+    "model",
+    "fitting",
+    "tables",
+    "devices.py",
+    "dtypes.py",
+    "measurements.py",
+    "saving.py",
+    "shapes.py",
+)
 _IN_MEMORY = 32
 _recent: dict[tuple[str, str], Estimator] = {}
 

@@ -26,7 +26,16 @@ if TYPE_CHECKING:
     from kernelscale.summary import Summary
 
 _CHUNK_ROWS = 131_072
-_PROVENANCE = ("device", "framework", "version", "op_name", "kernel_source", "latency", "power", "power_limit")
+_PROVENANCE = (
+    "device",
+    "framework",
+    "version",
+    "op_name",
+    "kernel_source",
+    "latency",
+    "power",
+    "power_limit",
+)
 
 
 @dataclass(frozen=True)
@@ -134,8 +143,13 @@ class Estimator:
                 KernelscaleWarning,
                 stacklevel=2,
             )
-        columns: dict[str, Any] = dict(zip(("latency_ms", "low_ms", "high_ms", "measured_ms"), times_ms, strict=True))
-        columns |= {"basis": pd.Index(BASES).array.take(codes[0]), "bound": pd.Index(BOUNDS).array.take(codes[1])}
+        columns: dict[str, Any] = dict(
+            zip(("latency_ms", "low_ms", "high_ms", "measured_ms"), times_ms, strict=True)
+        )
+        columns |= {
+            "basis": pd.Index(BASES).array.take(codes[0]),
+            "bound": pd.Index(BOUNDS).array.take(codes[1]),
+        }
         return pd.DataFrame(columns, index=shapes.index, copy=False)
 
     def details(self, shapes: pd.DataFrame) -> pd.DataFrame:
@@ -168,10 +182,22 @@ class Estimator:
         _, kernel, condition, numbers = self._answer_one(shape)
         law, counts = kernel.law, self.family.counts(kernel.layout.shape(condition, numbers))
         rows = [
-            (term.name, term.bound, term.count, float(counts[term.name]), term.unit, price_ms * counts[term.name], part_ms)
-            for term, price_ms, part_ms in zip(law.terms, law.prices_ms, law.contributions_ms(counts), strict=True)
+            (
+                term.name,
+                term.bound,
+                term.count,
+                float(counts[term.name]),
+                term.unit,
+                price_ms * counts[term.name],
+                part_ms,
+            )
+            for term, price_ms, part_ms in zip(
+                law.terms, law.prices_ms, law.contributions_ms(counts), strict=True
+            )
         ]
-        return pd.DataFrame(rows, columns=["term", "bound", "formula", "count", "unit", "alone_ms", "contribution_ms"])
+        return pd.DataFrame(
+            rows, columns=["term", "bound", "formula", "count", "unit", "alone_ms", "contribution_ms"]
+        )
 
     def summary(self) -> "Summary":
         """The law: its formula, its coefficients with units and errors, and the range that was measured.
@@ -219,7 +245,9 @@ class Estimator:
         if not self._accepted.issuperset(names):
             wrong = next(name for name in names if name not in self._accepted)
             valid = self.family.text_columns + self.family.number_columns
-            raise KernelscaleError(f"{wrong!r} is not a column of {self.family.name} shapes. {choices(wrong, valid)}")
+            raise KernelscaleError(
+                f"{wrong!r} is not a column of {self.family.name} shapes. {choices(wrong, valid)}"
+            )
 
     def _check_frame(self, shapes: pd.DataFrame) -> None:
         if not isinstance(shapes, pd.DataFrame):
@@ -227,7 +255,9 @@ class Estimator:
                 f"Shapes must be a pandas DataFrame, not {type(shapes).__name__}. For one shape, use estimate."
             )
         if shapes.columns.has_duplicates:
-            raise KernelscaleError(f"Column {shapes.columns[shapes.columns.duplicated()][0]!r} appears twice. Keep one.")
+            raise KernelscaleError(
+                f"Column {shapes.columns[shapes.columns.duplicated()][0]!r} appears twice. Keep one."
+            )
         self._check_names(shapes.columns)
         for column in self.stack.keys() & set(shapes.columns):
             self._check_stack(column, shapes[column].unique())
@@ -254,13 +284,19 @@ class Estimator:
             self._check_stack(column, [shape[column]])
         family = self.family
         choice = self._choose({column: shape[column] for column in family.text_columns if column in shape})
-        given = {column: as_number(column, shape[column]) for column in family.number_columns if column in shape}
+        given = {
+            column: as_number(column, shape[column]) for column in family.number_columns if column in shape
+        }
         for column in family.derived.keys() & shape.keys() - given.keys():
             value = shape[column]
-            given[column] = value if isinstance(value, str) and not value.isdigit() else as_number(column, value)  # type: ignore[assignment]
+            given[column] = (
+                value if isinstance(value, str) and not value.isdigit() else as_number(column, value)
+            )  # type: ignore[assignment]
         numbers = complete(family, choice.text | given, choice.usual)
         answers = [(kernel.answer_one(choice.condition, numbers), kernel) for kernel in choice.kernels]
-        answer, kernel = answers[0] if len(answers) == 1 else min(answers, key=lambda pair: _remoteness(pair[0]))
+        answer, kernel = (
+            answers[0] if len(answers) == 1 else min(answers, key=lambda pair: _remoteness(pair[0]))
+        )
         return answer, kernel, choice.condition, numbers
 
     def _answers(self, shapes: pd.DataFrame) -> Iterator[tuple[Array, Answer]]:

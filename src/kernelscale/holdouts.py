@@ -107,7 +107,9 @@ def metrics(found: pd.DataFrame) -> dict[str, float]:
     `mean`, `median` and `p90` are of the absolute error. `coverage` is the share of measurements inside
     their interval, and `width` the median of the interval's length over the estimate.
     """
-    answered = found.dropna(subset="latency_ms").reindex(columns=["error", "true_ms", "latency_ms", "low_ms", "high_ms"])
+    answered = found.dropna(subset="latency_ms").reindex(
+        columns=["error", "true_ms", "latency_ms", "low_ms", "high_ms"]
+    )
     error, bounded = answered.error.abs() * 100, answered.dropna(subset="low_ms")
     return {
         "rows": len(found),

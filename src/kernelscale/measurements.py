@@ -40,7 +40,9 @@ class Measurements:
     @property
     def checksum(self) -> str:
         """The SHA-256 of the rows, whatever their order or file format was."""
-        return hashlib.sha256(pd.util.hash_pandas_object(self.rows, index=False).to_numpy().tobytes()).hexdigest()
+        return hashlib.sha256(
+            pd.util.hash_pandas_object(self.rows, index=False).to_numpy().tobytes()
+        ).hexdigest()
 
 
 def prepare(table: Source, family: str | None = None, **only: Any) -> Measurements:
@@ -117,7 +119,10 @@ def is_usable(table: pd.DataFrame) -> Any:
 
 def shape_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
     """Exactly the family's columns, checked, with defaults for absent labels and settings. Keeps the index."""
-    text = {c: table[c].fillna(UNSPECIFIED).astype(str) if c in table else UNSPECIFIED for c in family.text_columns}
+    text = {
+        c: table[c].fillna(UNSPECIFIED).astype(str) if c in table else UNSPECIFIED
+        for c in family.text_columns
+    }
     shapes = pd.DataFrame(text, index=table.index)
     given = {column: as_numbers(table[column]) for column in family.number_columns if column in table}
     numbers = {column: np.empty(len(table), np.int64) for column in family.number_columns}

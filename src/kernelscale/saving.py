@@ -75,7 +75,9 @@ def read(path: PathLike) -> Estimator:
 
 
 def _damaged(path: PathLike, cause: str) -> KernelscaleError:
-    return KernelscaleError(f"{path} is damaged or no saved estimator: {cause}. Restore it, or fit the table again.")
+    return KernelscaleError(
+        f"{path} is damaged or no saved estimator: {cause}. Restore it, or fit the table again."
+    )
 
 
 def _kernel_as_json(kernel: KernelModel) -> Json:
@@ -90,7 +92,8 @@ def _kernel_as_json(kernel: KernelModel) -> Json:
             "median_error": law.median_error,
         },
         "layers": [
-            {"axis": layer.axis} | {name: _pack(getattr(layer, name)) for name in ("knots", "lengths", "weights")}
+            {"axis": layer.axis}
+            | {name: _pack(getattr(layer, name)) for name in ("knots", "lengths", "weights")}
             for layer in kernel.layers
         ],
         "anchors": _pack(kernel.anchors),
@@ -125,7 +128,11 @@ def _kernel_from_json(saved: Json, family: Family, conditions: list[tuple[str, .
 
 def _pack(array: Array) -> Json:
     dtype = "<i8" if array.dtype.kind == "i" else "<f8"
-    return {"dtype": dtype, "shape": array.shape, "base64": base64.b64encode(array.astype(dtype).tobytes()).decode()}
+    return {
+        "dtype": dtype,
+        "shape": array.shape,
+        "base64": base64.b64encode(array.astype(dtype).tobytes()).decode(),
+    }
 
 
 def _unpack(packed: Json) -> Array:

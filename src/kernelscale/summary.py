@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from kernelscale.estimator import Estimator
-from kernelscale.model.peaks import peaks_ms
 from kernelscale.kernels.base import Term
 from kernelscale.model.kernel import KernelModel
 from kernelscale.model.law import Law
+from kernelscale.model.peaks import peaks_ms
 
 # A rate's unit, and its value at a price of one millisecond.
 _RATES = {"byte": ("TB/s", 1e-9), "FLOP": ("TFLOP/s", 1e-9), "link byte": ("GB/s", 1e-6)}
@@ -54,7 +54,9 @@ class Summary:
                 f"{kernel['median_error']:.1%}, in sample",
                 fill(f"latency = {kernel['formula']}", 100, subsequent_indent="    "),
                 shown.to_string(index=False, na_rep="-", float_format=lambda value: f"{value:.4g}"),
-                fill("Valid range: " + "; ".join(f"{r.column} {r.smallest}..{r.largest}" for r in ranges), 100),
+                fill(
+                    "Valid range: " + "; ".join(f"{r.column} {r.smallest}..{r.largest}" for r in ranges), 100
+                ),
             ]
         lines.append("\nA time is multiplied by its count; a rate divides it.")
         if self.kernels.formula.str.contains("roofline").any():
@@ -89,7 +91,9 @@ def formula(law: Law) -> str:
     for sides in law.rooflines:
         sums = [" + ".join(law.terms[i].name for i in side) for side in sides]
         parts.append(f"roofline({', '.join(sums)})" if len(sums) > 1 else sums[0])
-    return " + ".join(parts) + (f", p = {law.sharpness:.2f}" if any(len(s) > 1 for s in law.rooflines) else "")
+    return " + ".join(parts) + (
+        f", p = {law.sharpness:.2f}" if any(len(s) > 1 for s in law.rooflines) else ""
+    )
 
 
 def _coefficient(term: Term, price_ms: float, relative_error: float, peak_ms: float) -> dict[str, object]:

@@ -44,7 +44,7 @@ def fit(
         kernels = split_kernels(ready.family, ready.rows)
         laws = [with_errors(k.fit_law(device), k.counts, k.latency_ms, k.support.curve) for k in kernels]
         pairs = list(zip(kernels, laws, strict=True))
-        smoothness = learn_smoothness([k.residuals(law) for k, law in pairs]) if correction else [None] * len(laws)
-        models = tuple(k.fit_model(law, own) for (k, law), own in zip(pairs, smoothness, strict=True))
+        smoothness = learn_smoothness([k.residuals(law) for k, law in pairs]) if correction else None
+        models = tuple(k.fit_model(law, smoothness) for k, law in pairs)
         intervals = calibrate_intervals(kernels, smoothness, device) if calibrate else None
     return Estimator(models, intervals, ready.stack, ready.checksum, ready.other_columns, ready.notes)

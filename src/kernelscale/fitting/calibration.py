@@ -26,16 +26,16 @@ Fold = tuple[KernelRows, Array]
 
 
 def calibrate_intervals(
-    kernels: Sequence[KernelRows], smoothness: Sequence[Smoothness | None], device: Device | None
+    kernels: Sequence[KernelRows], smoothness: Smoothness | None, device: Device | None
 ) -> Intervals:
     """Refit without some rows, predict them, and learn how the misses grow with distance."""
     share = min(1.0, SAMPLE_ROWS / sum(len(kernel.latency_ms) for kernel in kernels))
     answers, truths_ms = [np.empty((len(Answer._fields), 0))], [np.empty(0)]
-    for kernel, own in zip(kernels, smoothness, strict=True):
+    for kernel in kernels:
         for rows, hidden in _folds(kernel, share):
             if hidden.any() and (~hidden).sum() >= 2:
                 train, test = rows.take(~hidden), rows.take(hidden)
-                model = train.fit_model(train.fit_law(device), own)
+                model = train.fit_model(train.fit_law(device), smoothness)
                 answers += [model.answer(*part) for part in test.by_condition()]
                 truths_ms.append(test.latency_ms)
     answer = Answer.from_rows(np.concatenate(answers, axis=1))
@@ -47,7 +47,9 @@ def calibrate_intervals(
     # Asking for a measured shape is like asking for its repeat, which only interpolation resembles.
     chosen = [answer.basis == max(basis, 1) for basis in range(len(BASES))]
     multiples = [
-        _multiples(errors[rows] / expected[rows], assumed / (np.median(expected[rows]) if rows.any() else typical))
+        _multiples(
+            errors[rows] / expected[rows], assumed / (np.median(expected[rows]) if rows.any() else typical)
+        )
         for rows, assumed in zip(chosen, ASSUMED_ERRORS, strict=True)
     ]
     return Intervals(tuple(prices.tolist()), np.array(multiples))

@@ -5,11 +5,11 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 from scipy.spatial import KDTree
 
-from kernelscale.fitting.smoothness import LAYERS, OPT, Residuals, Smoothness, along_correlation, outlier_variance
-from kernelscale.model.correction import REGIME, Array, Layer, knot_weights, similarity
+from kernelscale.fitting.smoothness import LAYERS, Residuals, Smoothness, outlier_variance
+from kernelscale.model.correction import REGIME, Array, Layer, correlation, knot_weights, similarity
 
 MAX_KNOTS = 80
-NEIGHBOURS = OPT["m"]
+NEIGHBOURS = 12
 
 
 class _Covariance:
@@ -21,7 +21,7 @@ class _Covariance:
             self.knots, along = np.arange(3.0), np.eye(3)
         else:
             self.knots = _knots(getattr(residuals.position, self.axis))
-            along = along_correlation(np.abs(self.knots[:, None] - self.knots) / smoothness.along[layer])
+            along = correlation(np.abs(self.knots[:, None] - self.knots) / smoothness.along[layer])
         self.along = smoothness.amplitudes[layer] ** 2 * along
         scaled = residuals.coordinates / self.lengths
         self.across = np.empty((len(scaled), len(scaled)), np.float32)
@@ -52,7 +52,7 @@ def fit_correction(residuals: Residuals, smoothness: Smoothness) -> tuple[Layer,
     local = _local_covariance(residuals, smoothness, layers, near)
 
     extra = np.zeros(len(noise))
-    for _ in range(OPT.get("irls",2)):
+    for _ in range(2):
         root = _inverse_root(local, near, noise + extra)
         variance = 1 / (root**2).sum(axis=0)
         surprise = (root @ residuals.values) @ root * variance
@@ -61,10 +61,11 @@ def fit_correction(residuals: Residuals, smoothness: Smoothness) -> tuple[Layer,
     root = _inverse_root(local, near, noise)
 
     size = (len(noise), len(noise))
-    covariance = LinearOperator(size, lambda v: sum(layer.times(v) for layer in layers) + noise * v, dtype=float)
+    covariance = LinearOperator(
+        size, lambda v: sum(layer.times(v) for layer in layers) + noise * v, dtype=float
+    )
     guide = LinearOperator(size, lambda v: (root @ v) @ root, dtype=float)
-    solved, info = cg(covariance, residuals.values, atol=OPT["tol"]*0.03 * len(noise) ** 0.5, maxiter=OPT["cg"], M=guide)
-    if OPT.get("v"): print(info, np.std(covariance@solved-residuals.values))
+    solved, _ = cg(covariance, residuals.values, atol=3e-4 * len(noise) ** 0.5, maxiter=60, M=guide)
     return tuple(Layer(layer.axis, layer.knots, layer.lengths, layer.weights(solved)) for layer in layers)
 
 
@@ -75,10 +76,8 @@ def _knots(octaves: Array) -> Array:
         return np.linspace(knots[0], knots[-1], int(np.clip(3 * np.ptp(knots), 8, MAX_KNOTS)))
     if len(knots) == 1:
         return np.append(knots, knots + 1)
-    if OPT["mid"] and 2 * len(knots) <= MAX_KNOTS:
+    if 2 * len(knots) <= MAX_KNOTS:
         knots = np.union1d(knots, (knots[1:] + knots[:-1]) / 2)
-    if OPT["ext"]:
-        knots = np.concatenate([knots[0]-np.array([2,1,.5]),knots,knots[-1]+np.array([.5,1,2])])
     return knots
 
 
@@ -120,7 +119,7 @@ def _local_covariance(
             along = shares @ shares.transpose(0, 2, 1)
         else:
             place = (getattr(residuals.position, layer.axis) / length).astype(np.float32)[near]
-            along = along_correlation(np.abs(place[:, :, None] - place[:, None, :]))
+            along = correlation(np.abs(place[:, :, None] - place[:, None, :]))
         local += np.float32(amplitude**2) * layer.across.take(pairs) * along
     return np.asarray(local * ((near >= 0)[:, :, None] & (near >= 0)[:, None, :]))
 

@@ -92,7 +92,9 @@ class KernelRows:
         law_ms, shares = law.latency_and_shares(self.counts)
         roughness = _roughness(np.log(self.latency_ms / law_ms), support.curve)
         largest_shares = tuple(float(share.max()) for share in shares)
-        return KernelModel(self.layout, law, layers, residuals.coordinates, support, roughness, largest_shares)
+        return KernelModel(
+            self.layout, law, layers, residuals.coordinates, support, roughness, largest_shares
+        )
 
     @cached_property
     def _shapes(self) -> list[Shape]:
@@ -108,13 +110,17 @@ def _roughness(residuals: Array, curve: Array) -> Array:
     within = np.diff(curve) == 0
     steps, owner, curves = np.abs(np.diff(residuals))[within], curve[1:][within], curve[-1] + 1
     typical = steps.mean() if len(steps) else np.abs(residuals).mean()
-    return np.asarray((np.bincount(owner, steps, curves) + 4 * typical) / (np.bincount(owner, None, curves) + 4))
+    return np.asarray(
+        (np.bincount(owner, steps, curves) + 4 * typical) / (np.bincount(owner, None, curves) + 4)
+    )
 
 
 def split_kernels(family: Family, rows: pd.DataFrame) -> list[KernelRows]:
     """A table's measurements, one entry for each combination of labels."""
     conditions = sorted(set(map(tuple, rows[list(family.conditions)].drop_duplicates().to_numpy()))) or [()]
     return [
-        KernelRows.of(Layout(family, dict(zip(family.labels, map(str, labels), strict=True)), conditions), part)
+        KernelRows.of(
+            Layout(family, dict(zip(family.labels, map(str, labels), strict=True)), conditions), part
+        )
         for labels, part in rows.groupby(list(family.labels))
     ]

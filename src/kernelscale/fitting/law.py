@@ -11,6 +11,7 @@ from kernelscale.model.correction import Array
 from kernelscale.model.law import Law
 
 MAX_ROWS = 3000  # a dozen prices gain nothing from more
+INDEPENDENT_ROWS = 100
 TYPICAL_MISS = 0.05  # residuals larger than this count linearly, not squared
 LAUNCH_MS = 0.003
 SHARPNESS_RANGE = (1.0, 8.0)
@@ -33,6 +34,8 @@ def fit_law(
     latency_ms = latency_ms[rows]
     priors = [_prior(term, counts[term.name], latency_ms, peaks_ms) for term in terms]
     centre, spread = np.array([*priors, (np.log(2.5), 0.5)]).T
+    # Neighbouring rows miss together, so a large table must not drown the priors.
+    spread *= min(1, INDEPENDENT_ROWS / len(rows)) ** 0.5
 
     def law_at(logs: Array) -> Law:
         return Law(terms, tuple(np.exp(logs[:-1]).tolist()), float(np.exp(logs[-1])))

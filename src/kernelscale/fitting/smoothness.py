@@ -10,13 +10,18 @@ from scipy.linalg.lapack import dpotrf, dpotri
 from scipy.optimize import minimize
 
 from kernelscale.model.correction import REGIME, Array, Position
-import os
-OPT=dict(B=10,N=128,it=25,axes="rssl",amp=1,prior=1.0,clampc=0,ext=0,m=12,nu=4,smooth=1,cg=60,tol=0.01,het=1,mid=1)
-OPT.update(eval("dict(%s)"%os.environ.get("OPT","")))
 
 # Each layer's axis, then the prior centres of its amplitude, and of its lengths across and along curves.
-LAYERS = ((REGIME, 0.08, 8.0, 1.0), ("size", 0.05, 8.0, 4.0), ("size", 0.03, 4.0, 1.0), ("load", 0.04, 8.0, 2.0))
-BLOCKS, BLOCK_ROWS = OPT["B"], OPT["N"]
+LAYERS = (
+    (REGIME, 0.08, 5.6, 1.0),
+    ("size", 0.05, 5.6, 4.0),
+    ("size", 0.03, 2.8, 1.0),
+    ("load", 0.04, 5.6, 2.0),
+)
+PRIOR_SPREADS = (0.6, 0.9, 0.42, 0.6)  # in the logarithms of the fields of `Smoothness`
+BLOCKS, BLOCK_ROWS = 10, 128
+# Jitter only ever adds time, so a slow row is doubted sooner than a fast one. In standard deviations.
+SLOW_OUTLIER, FAST_OUTLIER = 1.5, 4.0
 NOISE_FLOOR = 0.003
 
 
@@ -42,26 +47,19 @@ class Smoothness(NamedTuple):
         return np.asarray(shares @ self.noise**2 + NOISE_FLOOR**2)
 
 
-def along_correlation(steps: Array) -> Array:
-    """The Matérn 3/2 correlation at these distances, in units of the length."""
-    return np.asarray((1 + steps) * np.exp(-steps))
-
-
 def outlier_variance(surprise: Array, variance: Array) -> Array:
-    """Extra noise for rows that miss their neighbours' forecast by more than three standard deviations."""
-    return np.asarray(np.maximum(surprise**2 - OPT["nu"]**2 * variance, 0))
+    """Extra noise for rows that miss their neighbours' forecast by far."""
+    allowed = np.where(surprise > 0, SLOW_OUTLIER, FAST_OUTLIER)
+    return np.asarray(np.maximum(surprise**2 - allowed**2 * variance, 0))
 
 
-def learn_smoothness(kernels: list[Residuals]) -> list[Smoothness]:
-    return [_learn([k]) for k in kernels] if OPT.get("own") else [_learn(kernels)]*len(kernels)
-
-def _learn(kernels: list[Residuals]) -> Smoothness:
+def learn_smoothness(kernels: list[Residuals]) -> Smoothness:
     """The smoothness that best explains the residuals of all these kernels."""
     blocks = _draw_blocks(kernels)
     amplitudes, across, along = np.array([layer[1:] for layer in LAYERS]).T
     columns = kernels[0].coordinates.shape[1]
     centre = np.log(np.concatenate([amplitudes, np.repeat(across, columns), along, [0.02] * 3]))
-    spread = np.concatenate([np.full(len(LAYERS),1.0), np.full(len(LAYERS)*columns,1.5), np.full(len(LAYERS),0.7), [1.0]*3])*OPT["prior"]
+    spread = np.repeat(PRIOR_SPREADS, [len(LAYERS), len(LAYERS) * columns, len(LAYERS), 3])
 
     def objective(logs: Array) -> tuple[float, Array]:
         smoothness, pull = _unpack(logs), (logs - centre) / spread
@@ -69,7 +67,7 @@ def _learn(kernels: list[Residuals]) -> Smoothness:
         return (sum(losses) + pull @ pull / 2) / 20, (sum(gradients) + pull / spread) / 20
 
     logs, bounds = centre, np.column_stack([centre - 4, centre + 5])
-    for steps in (OPT["it"]//2, OPT["it"]):
+    for steps in (12, 25):
         options = {"maxfun": steps, "ftol": 1e-4}
         logs = minimize(objective, logs, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
         for block in blocks:
@@ -110,7 +108,7 @@ class _Block:
         weighted = layers * (pull.take(self.places) * np.where(self.diagonal, 0.5, 1)).astype(np.float32)
         gradient = [
             2 * weighted.sum(axis=1),
-            ((weighted / (distance + 1e-6)) @ self.squares.T / smoothness.across**2).ravel(),
+            ((weighted / (1 + distance)) @ self.squares.T / smoothness.across**2).ravel(),
             (weighted * steps**2 / (1 + steps)).sum(axis=1),
             np.diag(pull) @ self.shares * smoothness.noise**2,
         ]
@@ -126,7 +124,8 @@ class _Block:
         amplitudes, across, along = (part.astype(np.float32) for part in smoothness[:3])
         distance, steps = np.sqrt(across**-2 @ self.squares), self.steps / along[:, None]
         # Far tails are cut off, because arithmetic on denormal numbers is very slow.
-        layers = amplitudes[:, None] ** 2 * (1 + steps) * np.exp(-np.minimum(distance + steps, 30))
+        layers = amplitudes[:, None] ** 2 * (1 + steps) * (1 + distance)
+        layers *= np.exp(-np.minimum(distance + steps, 30))
         layers[0] *= self.overlap
         return distance, steps, layers
 
@@ -144,13 +143,13 @@ def _draw_blocks(kernels: list[Residuals]) -> list[_Block]:
     generator, total = np.random.default_rng(0), sum(len(kernel.values) for kernel in kernels)
     blocks = []
     for kernel in sorted(kernels, key=lambda kernel: -len(kernel.values))[:BLOCKS]:
-        points = np.column_stack([kernel.coordinates[kernel.curve], kernel.position.size * OPT["smooth"]])
+        points = np.column_stack([kernel.coordinates[kernel.curve], kernel.position.size])
         free = np.arange(len(points))
         for _ in range(max(1, round(BLOCKS * len(points) / total))):
             if len(free):
                 distance = np.abs(points[free] - points[generator.choice(free)]).sum(axis=1)
                 rank = np.argsort(np.argsort(distance + generator.random(len(free)), kind="stable"))
-                chosen = np.argsort(generator.exponential(size=len(free)) * (rank + 20.0) ** OPT.get("pw",1.5))[:BLOCK_ROWS]
+                chosen = np.argsort(generator.exponential(size=len(free)) * (rank + 20.0) ** 1.5)[:BLOCK_ROWS]
                 blocks.append(_Block(kernel, free[chosen]))
                 free = np.delete(free, chosen)
     return blocks

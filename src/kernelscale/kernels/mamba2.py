@@ -1,6 +1,8 @@
 """The four kernels at the core of a Mamba2 layer: convolution and state, in prefill and decode."""
 
-from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_max
+import numpy as np
+
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work
 
 PHASES = {
     "causal_conv1d_fn": "context",
@@ -8,44 +10,52 @@ PHASES = {
     "causal_conv1d_update": "generation",
     "selective_state_update": "generation",
 }
+CONVOLUTION_BLOCK = 1024  # tokens that a thread block covers in one pass
 
 
 def _counts(s: Shape) -> dict[str, Number]:
     inner = s.nheads * s.head_dim
     channels, state = inner + 2 * s.n_groups * s.d_state, inner * s.d_state
     tokens = s.batch_size * s.seq_len
-    fixed = {"launch": 1.0, "first_wave": 1.0}
     if s.kernel_source == "causal_conv1d_fn":
-        return fixed | {
+        return {
+            "launch": 1.0,
             "per_sequence": s.batch_size * channels,
+            "passes": s.batch_size * channels * np.maximum(s.seq_len / CONVOLUTION_BLOCK, 1),
             "token_traffic": 4 * tokens * channels,
-            "math": 2 * s.d_conv * tokens * channels,
         }
-    if s.kernel_source == "causal_conv1d_update":
-        return fixed | {
-            "state_traffic": 4 * s.d_conv * s.batch_size * channels,
-            "math": 2 * s.d_conv * tokens * channels,
-        }
-    if s.kernel_source == "selective_state_update":
-        return fixed | {"state_traffic": 4 * s.batch_size * state, "math": 5 * s.batch_size * state}
-    chunks = s.batch_size * smooth_max(s.seq_len / s.chunk_size, 1.0)
-    per_token = 2 * s.chunk_size * (s.d_state * s.n_groups + inner) + 4 * state
-    return fixed | {
-        "chunk_chain": chunks / s.batch_size,
+    if _is_decode(s):
+        kept = s.d_conv * channels if s.kernel_source == "causal_conv1d_update" else state
+        return {"launch": 1.0, "first_wave": 1.0, "state_traffic": 4 * s.batch_size * kept}
+    chain = np.maximum(s.seq_len / s.chunk_size, 1)
+    padded = s.batch_size * chain * s.chunk_size
+    return {
+        "launch": 1.0,
+        "first_wave": 1.0,
+        "chunk_chain": chain,
         "token_traffic": 2 * tokens * (channels + inner + s.nheads),
-        "state_traffic": 4 * chunks * state,
-        "chunk_math": chunks * s.chunk_size * per_token,
+        "chunk_math": padded * (2 * s.chunk_size * (s.d_state * s.n_groups + inner) + 4 * state),
     }
 
 
 def _work(s: Shape) -> Work:
     counts = _counts(s)
-    flops = counts.get("math", counts.get("chunk_math"))
-    return Work(flops, counts.get("token_traffic", counts.get("state_traffic")))
+    traffic = counts.get("token_traffic", counts.get("state_traffic"))
+    if "chunk_math" in counts:
+        return Work(counts["chunk_math"], traffic)
+    flops_per_byte = {"causal_conv1d_fn": s.d_conv / 2, "causal_conv1d_update": 1 / 2}.get(
+        s.kernel_source, 5 / 4
+    )
+    return Work(flops_per_byte * traffic, traffic)
 
 
 def _is_decode(s: Shape) -> bool:
     return PHASES.get(s.kernel_source) == "generation"
+
+
+def _coordinates(s: Shape) -> tuple[Number, ...]:
+    is_scan = s.kernel_source == "mamba_chunk_scan_combined"
+    return s.batch_size, s.nheads * s.head_dim, s.d_state, s.n_groups, s.chunk_size if is_scan else 1
 
 
 MAMBA2 = Family(
@@ -87,14 +97,15 @@ MAMBA2 = Family(
         LAUNCH,
         Term("first_wave", "overhead", "call", "1", "kernel", "latency"),
         Term("chunk_chain", "overhead", "chunk", "K", "kernel", "latency", extra=True),
-        Term("per_sequence", "overhead", "channel", "B·C", "kernel", "latency", extra=True),
+        Term("per_sequence", "overhead", "channel", "B·C", "kernel", "work", extra=True),
+        Term("passes", "memory", "pass", "B·C·max(seq_len / 1,024, 1)", "kernel", "work"),
         Term("token_traffic", "memory", "byte", "4·T·C; scan: 2·T·(C + D + nheads)", "kernel", "work"),
-        Term("state_traffic", "memory", "byte", "4·B·K·D·N; convolution: 4·B·d_conv·C", "kernel", "work"),
-        Term("chunk_math", "compute", "FLOP", "B·K·Q·(2·Q·N·G + 2·Q·D + 4·N·D)", "kernel", "work"),
+        Term("state_traffic", "memory", "byte", "4·B·D·N; convolution: 4·B·d_conv·C", "kernel", "work"),
+        Term("chunk_math", "compute", "FLOP", "B·K·Q·(2·Q·(N·G + D) + 4·N·D)", "kernel", "work"),
     ),
     counts=_counts,
     work=_work,
-    coordinates=lambda s: (s.batch_size, s.nheads * s.head_dim, s.d_state, s.n_groups, s.chunk_size),
+    coordinates=_coordinates,
     load=lambda s: s.batch_size * s.seq_len * s.nheads * s.head_dim,
     sweep=lambda s: ("batch_size",) if _is_decode(s) else ("seq_len",),
 )

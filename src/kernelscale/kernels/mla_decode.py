@@ -1,5 +1,6 @@
 """One decode step of DeepSeek-V3's whole attention module: projections and latent attention."""
 
+import numpy as np
 import pandas as pd
 
 from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in, smooth_min
@@ -10,6 +11,8 @@ WEIGHTS_PER_HEAD = 1536 * 192 + 2 * 128 * 512 + 128 * 7168
 CACHE_BYTES_PER_TOKEN = 1152
 FLOPS_PER_HEAD_AND_TOKEN = 2 * (576 + 512)
 TILE_TOKENS = 64
+# A long cache is split among the GPU's cores and the parts are merged, until every core has a few tiles.
+SPLIT_TOKENS = 32_768
 
 
 def _counts(s: Shape) -> dict[str, Number]:
@@ -18,7 +21,9 @@ def _counts(s: Shape) -> dict[str, Number]:
     return {
         "launch": 1.0,
         "per_sequence": s.batch_size,
-        "split": smooth_min(length, 4 * TILE_TOKENS) ** 0.5,
+        "split": smooth_min(cached, SPLIT_TOKENS) ** 0.5 * length / (length + TILE_TOKENS),
+        # Narrow projections cannot keep the memory busy, so each doubling of heads adds a fixed time.
+        "ramp": np.log2(2 * s.num_heads),
         "weight_traffic": s.num_heads * WEIGHTS_PER_HEAD,
         "projection_math": 2 * s.batch_size * s.num_heads * WEIGHTS_PER_HEAD,
         "cache_traffic": CACHE_BYTES_PER_TOKEN * cached,
@@ -58,7 +63,8 @@ MLA_DECODE = Family(
     terms=(
         LAUNCH,
         Term("per_sequence", "overhead", "sequence", "B", extra=True),
-        Term("split", "overhead", "step", "√min(S, 256)", extra=True),
+        Term("split", "overhead", "step", "√min(B·S, 32,768)·S/(S + 64)", extra=True),
+        Term("ramp", "overhead", "doubling", "log₂(2·h)", extra=True),
         Term("weight_traffic", "memory", "byte", "h·W", "projections", "memory"),
         Term("projection_math", "compute", "FLOP", "2·B·h·W", "projections", "compute"),
         Term("cache_traffic", "memory", "byte", "1,152·B·S", "attention", "memory"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_min
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work
 
 
 class Routing(NamedTuple):
@@ -56,9 +56,9 @@ def routing(s: Shape) -> Routing:
     spread = ((variance + 1 / (1 + per_expert) ** 2 / per_expert) / local_experts) ** 0.5
     luckiest = (1.6 * np.log(ranks) + 0.64) ** 0.5 * (1 - 1 / ranks) - 0.2 * (1 - 1 / ranks)
     imbalance = (1 + luckiest * spread / 2) ** 2
-    assignments = total / ranks * np.minimum(imbalance, ranks)
+    assignments = np.maximum(total / ranks * np.minimum(imbalance, ranks), 1.0)
     share_touched = 1 - (1 + 1.5 * assignments / local_experts * variance) ** (-1 / variance)
-    touched = smooth_min(local_experts * share_touched, assignments)
+    touched = np.minimum(1 + (local_experts - 1) * share_touched, assignments)
     # When even the most popular expert's count rounds to zero, some collectors hand every
     # assignment to the first rank.
     all_round_to_zero = 1 / (1 + (2 * per_expert * span * mass / mean) ** 8.0)
@@ -77,9 +77,9 @@ def _counts(s: Shape) -> dict[str, Number]:
     width = s.inter_size / s.moe_tp_size
     return {
         "launch": 1.0,
+        "sorting": s.num_experts,
         "depth": s.hidden_size + width,
         "token_traffic": 4 * s.num_tokens * s.hidden_size,
-        "scatter_traffic": 4 * s.num_tokens * s.topk * s.hidden_size,
         "activation_traffic": 6 * s.num_tokens * s.topk * width,
         "weight_traffic": load.experts_touched * expert_bytes,
         "pile_up": load.experts_piled_up * expert_bytes,
@@ -137,9 +137,9 @@ MOE = Family(
     ),
     terms=(
         LAUNCH,
-        Term("depth", "overhead", "column", "H + I", extra=True),
+        Term("sorting", "overhead", "expert", "E", extra=True),
+        Term("depth", "overhead", "column", "H + I", "experts", "latency"),
         Term("token_traffic", "memory", "byte", "4·T·H"),
-        Term("scatter_traffic", "memory", "byte", "4·T·k·H", extra=True),
         Term("activation_traffic", "memory", "byte", "6·T·k·I", extra=True),
         Term("weight_traffic", "memory", "byte", "3·H·I·w·X", "experts", "memory"),
         Term("pile_up", "memory", "byte", "3·H·I·w·P", "experts", "memory", extra=True),

@@ -5,7 +5,7 @@ import numpy as np
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, all_in, smooth_max
 
-TILE_TOKENS = 128
+TILE_TOKENS = 256
 
 KV_HEADS_RULE = Rule(
     ("num_key_value_heads", "num_heads"),
@@ -36,7 +36,7 @@ def _counts(s: Shape) -> dict[str, Number]:
         "longest_row": seen * s.head_dim,
         "first_wave": 1.0,
         "math": 4 * heads * s.head_dim * pairs,
-        "tiles": heads * smooth_max(s.isl / TILE_TOKENS, 1.0) * s.head_dim / 128,
+        "tiles": heads * (smooth_max(s.isl / TILE_TOKENS, 1.0) - 1) * s.head_dim / 128,
         "per_head": heads,
     }
 
@@ -69,7 +69,7 @@ PREFILL_ATTENTION = Family(
         Term("first_wave", "overhead", "call", "1", "attention", "latency"),
         Term("longest_row", "overhead", "element", "S·d", "attention", "latency", extra=True),
         Term("math", "compute", "FLOP", "2·B·h·d·S·(S + 1)", "attention", "compute"),
-        Term("tiles", "compute", "tile", "B·h·max(S/128, 1)·d/128", "attention", "compute", extra=True),
+        Term("tiles", "compute", "tile", "B·h·max(S/256 − 1, 0)·d/128", "attention", "compute", extra=True),
         Term("per_head", "overhead", "head", "B·h", "attention", "compute", extra=True),
     ),
     counts=_counts,

@@ -45,8 +45,12 @@ def choose(kernels: Sequence[KernelModel], given: Mapping[str, object]) -> Choic
         options = [option for option in options if option[2][column] == wanted]
     for column in reversed(family.text_columns):
         present = sorted({text[column] for *_, text in options})
-        if len(present) > 1 and not (column == "kernel_source" and _picked_by_shape([k for k, *_ in options])):
-            raise KernelscaleError(f"The shape lacks {column}, which has several values in this table. Choose from: {', '.join(present)}.")
+        if len(present) > 1 and not (
+            column == "kernel_source" and _picked_by_shape([k for k, *_ in options])
+        ):
+            raise KernelscaleError(
+                f"The shape lacks {column}, which has several values in this table. Choose from: {', '.join(present)}."
+            )
     chosen = [kernel for kernel, *_ in options]
     return Choice(chosen, options[0][1], options[0][2], _usual(chosen))
 
@@ -62,7 +66,10 @@ def _picked_by_shape(kernels: list[KernelModel]) -> bool:
     if len({kernel.layout.swept for kernel in kernels}) > 1:
         return False
     shapes = np.concatenate(
-        [np.column_stack([s.models[s.curve], s.batches[s.curve], s.size]) for s in (k.support for k in kernels)]
+        [
+            np.column_stack([s.models[s.curve], s.batches[s.curve], s.size])
+            for s in (k.support for k in kernels)
+        ]
     )
     return len(np.unique(shapes, axis=0)) == len(shapes)
 

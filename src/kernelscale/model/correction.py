@@ -72,4 +72,9 @@ def squared_distances(first: Array, second: Array) -> Array:
 
 def similarity(first: Array, second: Array) -> Array:
     """The correlation of curves, from coordinates in units of their lengths."""
-    return np.asarray(np.exp(-np.sqrt(squared_distances(first, second))))
+    return correlation(np.sqrt(squared_distances(first, second)))
+
+
+def correlation(distances: Array) -> Array:
+    """The Matérn 3/2 correlation at these distances, in units of the length."""
+    return np.asarray((1 + distances) * np.exp(-distances))

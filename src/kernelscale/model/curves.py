@@ -59,7 +59,9 @@ class Layout:
 
     def curves(self, condition: int, fixed: Array) -> Curves:
         """Describe curves from a row of `fixed` values each."""
-        shape = self.shape(condition, dict.fromkeys(self.swept, 1.0) | dict(zip(self.fixed, fixed.T, strict=True)))
+        shape = self.shape(
+            condition, dict.fromkeys(self.swept, 1.0) | dict(zip(self.fixed, fixed.T, strict=True))
+        )
         places = self.family.coordinates(shape)
         coordinates = np.ones((len(fixed), len(places) + len(self.conditions) - 1))
         for column, place in enumerate(places):

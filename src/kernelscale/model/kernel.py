@@ -83,7 +83,9 @@ class KernelModel:
             part = slice(None) if len(distinct) <= step else (curve >= start) & (curve < start + step)
             shape = self.layout.shape(condition, {name: values[part] for name, values in numbers.items()})
             prepared = self._prepare(condition, distinct[start : start + step])
-            for field, values in zip(answers, self._answer(shape, prepared, curve[part] - start), strict=True):
+            for field, values in zip(
+                answers, self._answer(shape, prepared, curve[part] - start), strict=True
+            ):
                 field[part] = values
         return answers
 
@@ -96,9 +98,8 @@ class KernelModel:
 
     def _prepare(self, condition: int, fixed: Array) -> _Prepared:
         curves = self.layout.curves(condition, fixed)
-        inside = curves.coordinates
-        from kernelscale.fitting.smoothness import OPT
-        if OPT["clampc"]: inside = np.clip(inside, self.anchors.min(axis=0), self.anchors.max(axis=0))
+        # Outside the measured curves the correction holds its last value, and the law alone moves.
+        inside = np.clip(curves.coordinates, self.anchors.min(axis=0), self.anchors.max(axis=0))
         profiles = [layer.profiles(inside, self.anchors) for layer in self.layers]
         return _Prepared(profiles, self.support.surroundings(*curves))
 

@@ -1,0 +1,15 @@
+"""Keep the tests, doctests included, out of the user's cache of fits. One run shares one cache."""
+
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Point the cache at a fresh folder, which parallel workers and subprocesses inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="kernelscale-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["KERNELSCALE_CACHE"] = folder.name
+        os.environ["MPLBACKEND"] = "Agg"
