@@ -138,8 +138,8 @@ class Estimator:
         *_, extrapolated, transferred = np.bincount(codes[0], minlength=len(BASES))
         if warn and extrapolated + transferred:
             warnings.warn(
-                f"Of {len(shapes):,} shapes, {extrapolated:,} are extrapolated and {transferred:,} transferred "
-                "from other architectures or splits. The basis column says which.",
+                f"Of {len(shapes):,} shapes, {extrapolated:,} are extrapolated and {transferred:,} "
+                "transferred from other architectures or splits. The basis column says which.",
                 KernelscaleWarning,
                 stacklevel=2,
             )
@@ -185,7 +185,7 @@ class Estimator:
             (
                 term.name,
                 term.bound,
-                term.count,
+                term.formula,
                 float(counts[term.name]),
                 term.unit,
                 price_ms * counts[term.name],
@@ -252,7 +252,7 @@ class Estimator:
     def _check_frame(self, shapes: pd.DataFrame) -> None:
         if not isinstance(shapes, pd.DataFrame):
             raise KernelscaleError(
-                f"Shapes must be a pandas DataFrame, not {type(shapes).__name__}. For one shape, use estimate."
+                f"Shapes must be a DataFrame, not {type(shapes).__name__}. For one shape, use estimate."
             )
         if shapes.columns.has_duplicates:
             raise KernelscaleError(
@@ -284,14 +284,14 @@ class Estimator:
             self._check_stack(column, [shape[column]])
         family = self.family
         choice = self._choose({column: shape[column] for column in family.text_columns if column in shape})
-        given = {
+        given: dict[str, Any] = {
             column: as_number(column, shape[column]) for column in family.number_columns if column in shape
         }
         for column in family.derived.keys() & shape.keys() - given.keys():
             value = shape[column]
             given[column] = (
                 value if isinstance(value, str) and not value.isdigit() else as_number(column, value)
-            )  # type: ignore[assignment]
+            )
         numbers = complete(family, choice.text | given, choice.usual)
         answers = [(kernel.answer_one(choice.condition, numbers), kernel) for kernel in choice.kernels]
         answer, kernel = (

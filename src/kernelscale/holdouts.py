@@ -78,7 +78,7 @@ def held_out(
         raise KernelscaleError(f"There is no hold-out {holdout!r}. {choices(holdout, HOLDOUTS)}")
     frame = load(table, family=options.pop("family", None))
     family, frame = recognise(frame), frame[is_usable(frame)]
-    method = method or partial(fit_and_predict, **options)
+    predict: Method = method or partial(fit_and_predict, **options)
     index, frame = frame.index, frame.reset_index(drop=True)
     frame.attrs["family"] = family.name
     parts = []
@@ -95,7 +95,7 @@ def held_out(
                 known &= np.isin(group, group[~hidden])
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", KernelscaleWarning)  # each fold would repeat the table's
-            answers = method(frame[~hidden], frame[hidden & known].drop(columns="latency"))
+            answers = predict(frame[~hidden], frame[hidden & known].drop(columns="latency"))
         parts.append(answers.reindex(frame.index[hidden]))
     found = pd.concat(parts).assign(true_ms=lambda rows: frame.latency[rows.index])
     return found.assign(error=found.latency_ms / found.true_ms - 1).set_axis(index[found.index])

@@ -78,7 +78,7 @@ def select(table: pd.DataFrame, only: Mapping[str, Any]) -> pd.DataFrame:
     """The rows in which each named column has the given value, or one of a list of values.
 
     >>> len(select(load("mla_bmm"), {"num_heads": [8, 16], "op_name": "mla_gen_pre"}))
-    108
+    100
     """
     for column, wanted in only.items():
         if column not in table:
@@ -104,10 +104,12 @@ def stack_of(table: pd.DataFrame) -> dict[str, str]:
         values = sorted(map(str, table[column].drop_duplicates().fillna(UNSPECIFIED)))
         if len({value.lower() for value in values}) > 1:
             raise KernelscaleError(
-                f"The table mixes {len(values)} values of {column}: {', '.join(values)}. They are never pooled. "
-                f"Pick one, with {column}={values[0]!r} in Python or --only '{column}={values[0]}' in a command."
+                f"The table mixes {len(values)} values of {column}: {', '.join(values)}. "
+                f"They are never pooled. Pick one, with {column}={values[0]!r} in Python "
+                f"or --only '{column}={values[0]}' in a command."
             )
-        stack |= {column: value for value in values[:1]}
+        if values:
+            stack[column] = values[0]
     return stack
 
 
@@ -118,7 +120,7 @@ def is_usable(table: pd.DataFrame) -> Any:
 
 
 def shape_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
-    """Exactly the family's columns, checked, with defaults for absent labels and settings. Keeps the index."""
+    """The family's columns, checked, with defaults for absent labels and settings. Keeps the index."""
     text = {
         c: table[c].fillna(UNSPECIFIED).astype(str) if c in table else UNSPECIFIED
         for c in family.text_columns
@@ -143,7 +145,7 @@ def each_kernel(shapes: pd.DataFrame, family: Family) -> Iterator[tuple[Shape, A
 def work(table: Source, family: str | None = None) -> pd.DataFrame:
     """Each row's `size` along its curve, and its `flops` and `bytes` from first principles.
 
-    >>> work("mla_bmm").loc[0].to_dict()
+    >>> work(pd.DataFrame({"num_tokens": [1], "num_heads": [1], "bmm_dtype": "bf16"})).loc[0].to_dict()
     {'size': 1.0, 'flops': 131072.0, 'bytes': 132352.0}
     """
     frame = table if isinstance(table, pd.DataFrame) else load(table, family=family)

@@ -109,8 +109,8 @@ def _kernel_from_json(saved: Json, family: Family, conditions: list[tuple[str, .
     terms = tuple(Term(**term) for term in law["terms"])
     if unknown := {term.name for term in terms} - {term.name for term in family.terms}:
         raise KernelscaleError(
-            f"The estimator was saved when the {family.name} family had the terms {', '.join(sorted(unknown))}. "
-            "Register the family as it was then, or fit the table again."
+            f"The estimator was saved when the {family.name} family had the terms "
+            f"{', '.join(sorted(unknown))}. Register the family as it was then, or fit the table again."
         )
     return KernelModel(
         Layout(family, saved["labels"], conditions),

@@ -49,9 +49,9 @@ class Summary:
             ranges = self.ranges[self.ranges.kernel == kernel["kernel"]].itertuples()
             shown = terms[["term", "count", "value", "standard_error", "unit", "peak"]]
             shown = shown.replace(np.inf, np.nan).rename(columns={"standard_error": "± error"})
+            error = f"the law's median error is {kernel['median_error']:.1%}, in sample"
             lines += [
-                f"\n{kernel['kernel']}: {kernel['rows']:,} rows; the law's median error is "
-                f"{kernel['median_error']:.1%}, in sample",
+                f"\n{kernel['kernel']}: {kernel['rows']:,} rows; {error}",
                 fill(f"latency = {kernel['formula']}", 100, subsequent_indent="    "),
                 shown.to_string(index=False, na_rep="-", float_format=lambda value: f"{value:.4g}"),
                 fill(
@@ -105,7 +105,7 @@ def _coefficient(term: Term, price_ms: float, relative_error: float, peak_ms: fl
         value, peak = price_ms * scale, np.nan
     # Past a factor of about seven either way, a symmetric error would only mislead.
     error = value * relative_error if relative_error < 2 else np.inf
-    described = {"term": term.name, "bound": term.bound, "count": term.count}
+    described = {"term": term.name, "bound": term.bound, "count": term.formula}
     return described | {"value": value, "standard_error": error, "unit": unit, "peak": peak}
 
 

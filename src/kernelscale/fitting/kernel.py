@@ -39,7 +39,7 @@ class KernelRows:
         for number, values in enumerate(layout.conditions):
             condition[(rows[list(layout.family.conditions)] == list(values)).all(axis=1).to_numpy()] = number
         numbers = {column: rows[column].to_numpy(float) for column in layout.family.number_columns}
-        size = sum(numbers[column] for column in layout.swept)
+        size = np.sum([numbers[column] for column in layout.swept], axis=0)
         order = np.lexsort([size, *(numbers[column] for column in reversed(layout.fixed)), condition])
         return cls(layout, condition, numbers, rows.latency.to_numpy(float)).take(order)
 

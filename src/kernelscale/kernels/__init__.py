@@ -73,6 +73,7 @@ def recognise(table: pd.DataFrame, family: str | Family | None = None) -> Family
     nearest = max(FAMILIES.values(), key=lambda f: len(columns & set(f.dimensions)) / len(f.dimensions))
     missing = ", ".join(c for c in nearest.dimensions if c not in columns)
     raise KernelscaleError(
-        f"No kernel family has the columns {', '.join(map(str, table.columns))}. The nearest, {nearest.name}, "
-        f"also needs {missing}. The families are {', '.join(FAMILIES)}. {_RECIPE}"
+        f"No kernel family has the columns {', '.join(map(str, table.columns))}. "
+        f"The nearest, {nearest.name}, also needs {missing}. "
+        f"The families are {', '.join(FAMILIES)}. {_RECIPE}"
     )

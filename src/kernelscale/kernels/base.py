@@ -28,7 +28,7 @@ class Term(NamedTuple):
     name: str
     bound: Bound
     unit: str
-    count: str
+    formula: str
     roofline: str = ""
     side: str = ""
     extra: bool = False

@@ -49,7 +49,8 @@ def choose(kernels: Sequence[KernelModel], given: Mapping[str, object]) -> Choic
             column == "kernel_source" and _picked_by_shape([k for k, *_ in options])
         ):
             raise KernelscaleError(
-                f"The shape lacks {column}, which has several values in this table. Choose from: {', '.join(present)}."
+                f"The shape lacks {column}, which has several values in this table. "
+                f"Choose from: {', '.join(present)}."
             )
     chosen = [kernel for kernel, *_ in options]
     return Choice(chosen, options[0][1], options[0][2], _usual(chosen))

@@ -53,8 +53,8 @@ class Layer:
 def knot_weights(axis: str, knots: Array, position: Position) -> list[tuple[Number, Number]]:
     """The knots around each position, with their weights.
 
-    >>> [(int(k), float(w)) for k, w in knot_weights("size", np.array([0, 4]), Position(1, 0, []))]
-    [(0, 0.75), (1, 0.25)]
+    >>> np.round(knot_weights("size", np.array([0, 4]), Position(1, 0, [])), 2).tolist()
+    [[0.0, 0.75], [1.0, 0.25]]
     """
     if axis == REGIME:
         return list(enumerate(position.shares))
