@@ -12,12 +12,17 @@ from typing import Annotated
 
 import typer
 
-from kernelscale.cli import run
+from kernelscale.cli import estimate, fit, run
+from kernelscale.cli.common import tell
 from kernelscale.errors import KernelscaleError
+
+__all__ = ["app", "main", "plain_messages", "tell"]
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
+app.command()(estimate.estimate)
+app.command()(fit.fit)
 app.command(cls=run.RunCommand)(run.run)
 
 
@@ -36,11 +41,6 @@ def _options(
     ] = False,
 ) -> None:
     """Estimate how long LLM inference kernels take on real GPUs."""
-
-
-def tell(message: str) -> None:
-    """Print on standard error as plain text: no markup is read, and control characters are spelt out."""
-    typer.echo("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message), err=True)
 
 
 def _tell_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -1,5 +1,6 @@
 """Fit an estimator: a law for each kernel, then its correction, then the intervals."""
 
+import logging
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -38,6 +39,7 @@ def fit(
             f"The table has {len(ready.rows)} usable shapes, and a fit needs {MIN_ROWS}. "
             f"Measure at least {MIN_ROWS - len(ready.rows)} more, spread over small and large sizes."
         )
+    logging.getLogger(__name__).info("Fitting %s %s shapes...", f"{len(ready.rows):,}", ready.family.name)
     device = find_device(ready.stack.get("device", ""))
     # The matrices are small, so one thread is faster, and its sums do not depend on the number of cores.
     with threadpool_limits(1):
