@@ -159,7 +159,7 @@ def _whole_numbers(family: Family, wanted: Mapping[str, Any]) -> dict[str, int]:
     numbers = {column: wanted[column] for column in family.number_columns if column in wanted}
     for column, value in numbers.items():
         least = int(column not in family.may_be_zero)
-        if not isinstance(value, int | float | np.number) or value % 1 or value < least:
+        if not isinstance(value, int | float | np.integer | np.floating) or value % 1 or value < least:
             raise KernelscaleError(f"{column}={value!r} cannot run: use a whole number from {least} up.")
     return {column: int(value) for column, value in numbers.items()}
 

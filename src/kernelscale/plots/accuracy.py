@@ -24,8 +24,8 @@ def predicted_against_measured(
 ) -> Axes:
     """Each row's prediction against its measurement, with the line on which they agree.
 
-    `found` is what `held_out` or `predict` returns, or a table joined with `details`. `measured` is by default
-    the first of `true_ms`, `latency` and `measured_ms` that it has.
+    `found` is what `held_out` or `predict` returns, or a table joined with `details`. `measured` is by
+    default the first of `true_ms`, `latency` and `measured_ms` that it has.
 
     >>> import kernelscale as ks
     >>> predicted_against_measured(ks.cached_fit("mla_bmm").predict(ks.load("mla_bmm")), "bound").get_xlabel()

@@ -142,11 +142,11 @@ def _kind(column: str, otherwise: str) -> str:
 def legend(
     ax: Axes, title: str | None = None, entries: Mapping[Any, Any] | None = None, **options: Any
 ) -> Axes:
-    """Add a legend of what is labelled on `ax`, or of `entries` (label to handle). `title` may be a column."""
+    """A legend of what is labelled on `ax`, or of `entries` (label to handle). `title` may be a column."""
     handles, labels = ax.get_legend_handles_labels()
     if entries is not None:
         handles, labels = list(entries.values()), [plain(label) for label in entries]
     if handles:
-        options = {"ncols": 1 + (len(handles) > 5), "alignment": "left", "columnspacing": 1} | options
+        options = {"ncols": 1 + (len(handles) > 5), "alignment": "left", "columnspacing": 1, **options}
         ax.legend(handles, labels, title=title and axis_name(title), **options)
     return ax

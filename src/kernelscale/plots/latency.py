@@ -50,9 +50,10 @@ def curves(
     table = table[(table[x] > 0) & (table[y] > 0)]
     for number, (value, own) in enumerate(palette(table[hue].dropna() if hue else [None]).items()):
         rows = table[table[hue] == value] if hue else table
+        band = ("pi", 80) if rows[x].duplicated().any() else None
         sns.lineplot(
             x=rows[x].to_numpy(), y=rows[y].to_numpy(), color=own, marker=_MARKERS[number % len(_MARKERS)],
-            markeredgewidth=0, estimator="median", errorbar=("pi", 80) if rows[x].duplicated().any() else None,
+            markeredgewidth=0, estimator="median", errorbar=band,
             err_kws={"linewidth": 0}, label=plain(value) if hue else None, legend=False, ax=ax,
         )  # fmt: skip
     return legend(column_axes(ax, x, y), hue)
@@ -91,8 +92,8 @@ def sweep(
     outside = found.basis == "extrapolated"
     if outside.any():
         ax.fill_between(
-            x, 0, 1, where=outside.tolist(), transform=ax.get_xaxis_transform(), color=COLOURS["extrapolated"],
-            alpha=0.13, lw=0, label="Extrapolated",
+            x, 0, 1, where=outside.tolist(), transform=ax.get_xaxis_transform(),
+            color=COLOURS["extrapolated"], alpha=0.13, lw=0, label="Extrapolated",
         )  # fmt: skip
     return legend(column_axes(ax, along, "latency"), loc="upper left")
 

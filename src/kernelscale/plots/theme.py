@@ -38,8 +38,9 @@ def use_theme() -> None:
         palette=list(_CYCLE),
         font="DejaVu Sans",
         rc={
-            "figure.figsize": (WIDTH_INCHES, 3.6), "font.size": 9, "axes.labelsize": 9.5, "axes.titlesize": 10,
-            "axes.titlelocation": "left", "axes.spines.top": False, "axes.spines.right": False,
+            "figure.figsize": (WIDTH_INCHES, 3.6), "font.size": 9, "axes.labelsize": 9.5,
+            "axes.titlesize": 10, "axes.titlelocation": "left",
+            "axes.spines.top": False, "axes.spines.right": False,
             "axes.edgecolor": GREY, "grid.color": "#E8E8E8", "xtick.labelsize": 8.5, "ytick.labelsize": 8.5,
             "legend.fontsize": 8.5, "legend.title_fontsize": 8.5, "legend.edgecolor": "none",
             "lines.linewidth": 1.6, "lines.markersize": 4,
@@ -59,10 +60,8 @@ def figure(columns: int = 1, rows: int = 1, *, height: float | None = None, **op
     use_theme()
     height = height or (3.6 if columns == rows == 1 else 0.5 + 2.6 * rows)
     size = (WIDTH_INCHES, height)
-    axes = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False, **options)[
-        1
-    ].ravel()
-    return axes[0] if len(axes) == 1 else axes
+    _, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False, **options)
+    return axes.item() if axes.size == 1 else axes.ravel()
 
 
 def colour(label: object) -> Any:

@@ -19,21 +19,17 @@ def law_markdown(model: Estimator, **shape: Any) -> str:
     **The law for mla_gen_pre, float16**...| Term | Count | Fitted | Unit | Peak |...
     """
     family, summary = model.family, model.summary()
+    known = {*family.text_columns, *family.number_columns, *family.derived, *model.other_columns}
     for column in shape:
-        if column not in (
-            *family.text_columns,
-            *family.number_columns,
-            *family.derived,
-            *model.other_columns,
-        ):
+        if column not in known:
             raise KernelscaleError(f"{column!r} names no kernel. Use the labels {', '.join(family.labels)}.")
     kernels = select(summary.kernels, {column: shape[column] for column in family.labels if column in shape})
     parts = []
     for kernel in kernels.to_dict("records"):
         terms = summary.coefficients[summary.coefficients.kernel == kernel["kernel"]]
+        name, rows, error = text(kernel["kernel"]), count(kernel["rows"], "row"), kernel["median_error"]
         parts += [
-            f"**The law for {text(kernel['kernel'])}**, fitted to {count(kernel['rows'], 'row')}, has a median "
-            f"error of {percent(kernel['median_error'])}, in sample.",
+            f"**The law for {name}**, fitted to {rows}, has a median error of {percent(error)}, in sample.",
             f"> {code('latency = ' + kernel['formula'])}",
             markdown_table(coefficient_table(terms), index=False),
         ]
@@ -43,7 +39,7 @@ def law_markdown(model: Estimator, **shape: Any) -> str:
 
 
 def show_law(model: Estimator, **shape: Any) -> None:
-    """Show `law_markdown`: `show_law(model, **shape)` gives the law behind the shape that a chapter follows."""
+    """Show `law_markdown`: `show_law(model, **shape)` gives the law behind a chapter's shape."""
     say(law_markdown(model, **shape))
 
 
