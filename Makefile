@@ -1,10 +1,11 @@
 # Needs Python 3.11 or newer. Choose one with `make book PYTHON=python3.13`.
 PYTHON ?= python3
 PORT ?= 8000
+PARTS ?= scorecard other_tables speed
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: book page test e2e lint serve clean pin
+.PHONY: book page test e2e bench lint serve clean pin
 
 book: $(INSTALLED)  ## Run the stale notebooks and build _build/html
 	$(BIN)/python -m kernelscale.publish
@@ -17,6 +18,10 @@ test: $(INSTALLED)  ## Tests and doctests; no network once installed
 
 e2e: book  ## Check the built site, plain papermill, and installs from a wheel and from git
 	$(BIN)/python -m pytest -q -m e2e tests/e2e
+
+bench: $(INSTALLED)  ## Rewrite benchmarks/results beside the peer; some parts only: make bench PARTS=speed
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[benchmark]'
+	for part in $(PARTS); do $(BIN)/python -m benchmarks.$$part || exit; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -63,26 +63,36 @@ def fit_and_predict(train: pd.DataFrame, shapes: pd.DataFrame, **options: Any) -
 
 
 def held_out(
-    table: Source, holdout: str, *, method: Method | None = None, seed: int = 0, **options: Any
+    table: Source,
+    holdout: str,
+    *,
+    method: Method | None = None,
+    seed: int = 0,
+    max_folds: int | None = None,
+    **options: Any,
 ) -> pd.DataFrame:
     """Predict the rows of one hold-out, each from a fit that never saw it.
 
     The result has the table's index labels, the measurement as `true_ms`, the relative `error`, and what
     `method(train, shapes)` returns; by default that is `fit_and_predict` with the `options` of `fit`. A
-    hidden row whose labels never occur in training cannot be asked for, and keeps NaN.
+    hidden row whose labels never occur in training cannot be asked for, and keeps NaN. `max_folds` saves
+    time on `unseen`, by hiding only that many architectures, drawn by the `seed`.
 
     >>> bool(held_out("mla_bmm", "beyond", calibrate=False).error.abs().median() < 0.1)
     True
     """
     if holdout not in HOLDOUTS:
         raise KernelscaleError(f"There is no hold-out {holdout!r}. {choices(holdout, HOLDOUTS)}")
+    if max_folds is not None and not (isinstance(max_folds, int | np.integer) and max_folds > 0):
+        raise KernelscaleError(f"max_folds={max_folds!r} is not a count. Use 1 or more, or None for all.")
     frame = load(table, family=options.pop("family", None))
     family, frame = recognise(frame), frame[is_usable(frame)]
     predict: Method = method or partial(fit_and_predict, **options)
     index, frame = frame.index, frame.reset_index(drop=True)
     frame.attrs["family"] = family.name
-    parts = []
-    for hidden in holdouts(frame, seed)[holdout]:
+    folds, parts = holdouts(frame, seed)[holdout], []
+    for fold in sorted(np.random.default_rng(seed).permutation(len(folds))[:max_folds]):
+        hidden = folds[fold]
         if hidden.all() or not hidden.any():
             raise KernelscaleError(
                 f"The {holdout} hold-out would hide {'every' if hidden.any() else 'no'} row of this table. "

@@ -1,0 +1,1 @@
+"""Accuracy, speed and memory, beside AIConfigurator. `make bench` runs every part."""
