@@ -1,0 +1,176 @@
+"""What a kernel chapter stands on: a table, its fit, and the shape that is followed through it.
+
+The sections that chapters share are in `sections`, their rules of thumb in `thumb`, and wording in `phrases`.
+"""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from kernelscale.analysis.curves import nearest_shape
+from kernelscale.cache import cached_fit
+from kernelscale.dtypes import canonical, precision
+from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.estimator import Estimate, Estimator
+from kernelscale.kernels import Family, Shape, find_family
+from kernelscale.measurements import prepare, work
+from kernelscale.publish.prose import duration, text
+from kernelscale.tables import BUNDLED, Source
+
+
+class Roofline(NamedTuple):
+    """One shape's work, and the rates at which the GPU could do it at best."""
+
+    bytes: float
+    flops: float
+    tb_per_s: float
+    tflops: float
+
+    @property
+    def memory_ms(self) -> float:
+        """The time to move the bytes."""
+        return self.bytes / self.tb_per_s / 1e9
+
+    @property
+    def compute_ms(self) -> float:
+        """The time to do the arithmetic."""
+        return self.flops / self.tflops / 1e9
+
+    @property
+    def ideal_ms(self) -> float:
+        """The time if the two overlap perfectly."""
+        return max(self.memory_ms, self.compute_ms)
+
+
+@dataclass(frozen=True, eq=False)
+class Chapter:
+    """A table and one shape in it. Methods take `changes` to that shape, as column names and values.
+
+    Attributes:
+        rows: The family's columns, `latency`, `flops` and `bytes`, with each shape once.
+        model: The table's estimator.
+        shape: The shape followed, with every column.
+        note: Markdown that says how that shape differs from the one asked for, or "".
+        is_bundled: Whether this is the book's own table, whose collector the chapter describes.
+    """
+
+    rows: pd.DataFrame
+    model: Estimator
+    shape: dict[str, Any]
+    note: str
+    is_bundled: bool
+
+    @property
+    def family(self) -> Family:
+        """The kind of kernel."""
+        return self.model.family
+
+    @property
+    def gpu(self) -> str:
+        """The GPU's name, as Markdown to follow "the"."""
+        return text(self.model.stack.get("device", "GPU").removeprefix("NVIDIA "))
+
+    @cached_property
+    def kernel_rows(self) -> pd.DataFrame:
+        """The rows that share the shape's labels, and so its law."""
+        return self.like(*self.family.conditions, *self.family.number_columns)
+
+    def follow(self, **changes: Any) -> "Chapter":
+        """The same table, following the measured shape that is nearest after these changes."""
+        nearest = nearest_shape(self.rows.drop(columns=["flops", "bytes"]), self._wanted(changes))
+        return replace(self, shape=nearest.shape, note=text(nearest.note))
+
+    def label(self, column: str, wanted: str) -> str | None:
+        """The table's spelling of a label, or None if the table lacks it."""
+        return next((one for one in self.rows[column].unique() if canonical(one) == canonical(wanted)), None)
+
+    def like(self, *free: str, **changes: Any) -> pd.DataFrame:
+        """The rows that match the shape in all but the `free` columns. There may be none."""
+        fixed = {c: value for c, value in self.variant(**changes).items() if c not in free}
+        return self.rows[(self.rows[list(fixed)] == pd.Series(fixed, dtype=object)).all(axis=1)]
+
+    def variant(self, **changes: Any) -> dict[str, Any]:
+        """The changed shape. A label that never occurs with a changed one gives way to one that does."""
+        shape, rows = self.shape | changes, self.rows
+        if changes.keys().isdisjoint(self.family.text_columns):
+            return shape
+        for column in sorted(self.family.text_columns, key=lambda column: column not in changes):
+            present = {canonical(label): label for label in rows[column].value_counts().index}
+            if column in changes and canonical(shape[column]) not in present:
+                return shape  # the estimator refuses it, and lists the labels
+            shape[column] = present.get(canonical(shape[column]), next(iter(present.values())))
+            rows = rows[rows[column] == shape[column]]
+        return shape
+
+    def at(self, **changes: Any) -> Estimate:
+        """The estimate."""
+        return self.model.estimate(**self.variant(**changes))
+
+    def time_ms(self, **changes: Any) -> float:
+        """The measurement if there is one, and otherwise the estimate."""
+        found = self.at(**changes)
+        return found.measured_ms or found.latency_ms
+
+    def quote(self, **changes: Any) -> str:
+        """`time_ms` for prose, with where it comes from."""
+        found = self.at(**changes)
+        if found.measured_ms:
+            return f"{duration(found.measured_ms)} (measured)"
+        interval = f"90% interval {duration(found.low_ms)} to {duration(found.high_ms)}"
+        return f"{duration(found.latency_ms)} ({found.basis}; {interval})"
+
+    def roofline(self, **changes: Any) -> Roofline:
+        """The work at the GPU's peaks or, if they are unknown, at the best rates in the table."""
+        shape, device, rows = self.variant(**changes), self.model.device, self.rows
+        numbers = {column: float(shape[column]) for column in self.family.number_columns}
+        counted = self.family.work(Shape(**shape | numbers))
+        if device:
+            bits = precision(shape.get(self.family.dtype or "", "float16")).math_bits
+            rates = device.memory_tb_per_s, device.tflops(bits)
+        else:
+            rates = (rows.bytes / rows.latency).max() / 1e9, (rows.flops / rows.latency).max() / 1e9
+        return Roofline(float(counted.bytes), float(counted.flops), *rates)
+
+    def pairs(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> pd.DataFrame:
+        """Shapes measured both ways, with `first_ms`, `second_ms`, and their `ratio`: second over first.
+
+        Frameworks name a kernel after its dtype, so unless `kernel_source` is compared, the fastest counts.
+        """
+        keys = [column for column in self.shape if column not in {*first, *second, "kernel_source"}]
+        sides = {}
+        for name, side in (("first_ms", first), ("second_ms", second)):
+            rows = self.rows
+            for column, value in side.items():
+                rows = rows[rows[column] == (self.label(column, value) if isinstance(value, str) else value)]
+            sides[name] = rows.groupby(keys).latency.min().rename(name).reset_index()
+        both = sides["first_ms"].merge(sides["second_ms"], on=keys)
+        return both.assign(ratio=both.second_ms / both.first_ms)
+
+    def _wanted(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        labels = {c: changes[c] for c in self.family.text_columns if c in changes}
+        return (self.variant(**labels) if self.shape else {}) | changes
+
+
+def open_chapter(table: Source, family: str, **wanted: Any) -> Chapter:
+    """Load and fit a table of this family, and follow `wanted`, or the nearest shape that was measured.
+
+    >>> chapter = open_chapter("mla_bmm", "mla_bmm", bmm_dtype="bf16", num_heads=100, num_tokens=300)
+    >>> chapter.shape["num_heads"], chapter.at().basis, chapter.gpu
+    (128, 'interpolated', 'H200')
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KernelscaleWarning)  # `show_source` gives them as prose
+        ready = prepare(table)
+        if ready.family is not find_family(family):
+            raise KernelscaleError(
+                f"This chapter needs a table of {family}, but that one holds {ready.family.name}. "
+                "Run that family's chapter, or give another table."
+            )
+        model = cached_fit(table)
+    rows = ready.rows.join(work(ready.rows, family)[["flops", "bytes"]])
+    rows.attrs["family"] = family
+    return Chapter(rows, model, {}, "", isinstance(table, str) and table in BUNDLED).follow(**wanted)

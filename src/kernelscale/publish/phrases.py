@@ -1,0 +1,69 @@
+"""Wording that follows a result, so that a chapter stays true when it is rerun on another table."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+from kernelscale.publish.prose import folded, number, percent, say
+
+TIE = 0.02  # about the difference between two timings of one shape
+
+
+def amount(value: float, unit: str) -> str:
+    """A large count with a decimal prefix.
+
+    >>> amount(3.02e8, "B"), amount(9.664e9, "FLOP"), amount(576, "B")
+    ('302 MB', '9.66 GFLOP', '576 B')
+    """
+    for prefix, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= 0.9995 * scale:
+            return f"{number(value / scale)} {prefix}{unit}"
+    return f"{number(value)} {unit}"
+
+
+def times(ratio: float) -> str:
+    """A factor.
+
+    >>> times(1.337), times(23.4)
+    ('1.34×', '23.4×')
+    """
+    return f"{ratio:.2f}×" if 0.1 <= ratio < 1 else f"{number(ratio)}×"
+
+
+def against(ratio: float) -> str:
+    """What one time is to another, to stand between "takes" and the other's name.
+
+    >>> [against(ratio) for ratio in (0.75, 1.01, 1.2, 2.31)]
+    ['25% less time than', 'about the same time as', '20% more time than', '2.3 times as long as']
+    """
+    if abs(ratio - 1) < TIE:
+        return "about the same time as"
+    if ratio >= 1.95:
+        return f"{number(ratio, 2)} times as long as"
+    return f"{percent(abs(ratio - 1), 0)} {'less' if ratio < 1 else 'more'} time than"
+
+
+def listed(items: Iterable[str]) -> str:
+    """Items in a sentence.
+
+    >>> listed("a"), listed("abc")
+    ('a', 'a, b and c')
+    """
+    words = list(items)
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def wins_from(ratios: "pd.Series[float]") -> int | None:
+    """The smallest size in the index from which every ratio is below 1; None if the last is not.
+
+    >>> wins_from(pd.Series({16: 0.9, 64: 1.1, 256: 0.95, 1024: 0.8})), wins_from(pd.Series({16: 1.1}))
+    (256, None)
+    """
+    stays_below = ratios.sort_index(ascending=False).cummax() < 1
+    return int(stays_below.index[stays_below].min()) if stays_below.any() else None
+
+
+def exercise(position: int, question: str, solution: str) -> None:
+    """Show a one-paragraph question, and its solution folded away."""
+    say(f"**Exercise {position}.** {' '.join(question.split())}")
+    folded(f"Solution to exercise {position}", solution)

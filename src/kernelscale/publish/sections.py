@@ -1,0 +1,153 @@
+"""The sections that every kernel chapter has. Each computes its facts; the notebook adds what they mean."""
+
+import numpy as np
+import pandas as pd
+
+from kernelscale import plots
+from kernelscale.analysis.baselines import fit_power_law
+from kernelscale.analysis.curves import size_column, sweep
+from kernelscale.publish.chapter import Chapter
+from kernelscale.publish.laws import show_law, with_error
+from kernelscale.publish.phrases import amount, listed, times
+from kernelscale.publish.prose import (
+    code,
+    count,
+    duration,
+    number,
+    percent,
+    say,
+    show_figure,
+    show_table,
+    text,
+)
+
+
+def show_source(chapter: Chapter) -> None:
+    """Say what the table holds, what was set aside, and whether the shape asked for had to change."""
+    stack, latency = chapter.model.stack, chapter.rows.latency
+    software = " ".join(text(stack[column]) for column in ("framework", "version") if column in stack)
+    caveat = "That describes the collector of the book's own table. Check that this one timed the same."
+    say(f"""
+        The table holds {count(len(latency), "shape")}, timed on the {chapter.gpu}
+        {software and f"under {software} "}at {duration(latency.min())} to {duration(latency.max())} a call.
+    """)
+    notes = [*([] if chapter.is_bundled else [caveat]), chapter.note, *map(text, chapter.model.notes)]
+    if any(notes):
+        say(":::{note}\n" + "\n\n".join(filter(None, notes)) + "\n:::")
+
+
+def show_roofline(chapter: Chapter) -> None:
+    """Divide the shape's bytes and FLOPs by the GPU's rates, and set the result beside the real time."""
+    ideal = chapter.roofline()
+    steps = {
+        "Resource": ["Memory", "Arithmetic"],
+        "Work": [amount(ideal.bytes, "B"), amount(ideal.flops, "FLOP")],
+        "Rate": [f"{ideal.tb_per_s:.3g} TB/s", f"{number(ideal.tflops)} TFLOP/s"],
+        "Time": [ideal.memory_ms, ideal.compute_ms],
+    }
+    rates = f"the {chapter.gpu}'s peak rates"
+    if not chapter.model.device:
+        rates = "the best rates in the table, since this GPU's peaks are not known"
+    show_table(pd.DataFrame(steps), f"One call at {rates}.", formats={"Time": duration})
+    say(f"""
+        The slower of the two, {"memory" if ideal.memory_ms > ideal.compute_ms else "arithmetic"}, asks for
+        **{duration(ideal.ideal_ms)}**. The kernel takes **{chapter.quote()}**, which is
+        {times(chapter.time_ms() / ideal.ideal_ms)} that.
+    """)
+
+
+def show_baseline(chapter: Chapter) -> None:
+    """Fit a power law to the shape's kernel, and draw it on the shape's curve beside the law."""
+    rows = chapter.like(*chapter.family.number_columns)
+    baseline = fit_power_law(rows.drop(columns=["flops", "bytes"]), family=chapter.family.name)
+    fit, along = baseline.kernels.iloc[0], size_column(rows)
+    exponents = listed(
+        f"{with_error(row['exponent'], row['standard_error'])} for {code(row['column'])}"
+        for row in baseline.exponents.to_dict("records")
+    )
+    say(f"""
+        A [power law](laws.ipynb) through this kernel's {count(len(rows), "row")} has
+        {f"exponents of {exponents}" if exponents else "nothing to vary"}. In sample it misses the median row
+        by **{percent(fit.median_error)}** and the worst by {percent(fit.worst_error)}. On the same rows the
+        law below misses the median by **{percent(law_errors(chapter, rows).law_error.abs().median())}**.
+    """)
+    left, right = plots.figure(2, height=3.4, width_ratios=[3, 2])
+    plots.sweep(chapter.model, chapter.shape, along, ax=left)
+    sizes = sweep(chapter.model, chapter.shape, along)[along]
+    straight = baseline.predict(pd.DataFrame(chapter.shape | {along: sizes})).latency_ms
+    left.plot(sizes, straight, ":", color=plots.colour("power law"), label="Power law")
+    plots.legend(left, loc="upper left", ncols=1)
+    plots.parts(chapter.model, chapter.shape, along, ax=right)
+    show_figure(
+        left,
+        "Left: both laws on this chapter's curve; the estimate is the law plus a local correction. "
+        "Right: where the law says that the time goes.",
+        f"Latency against {along} on log axes, with the measurements, a straight power law, the law and the "
+        "estimate. Beside it, the shares of overhead, memory and compute.",
+    )
+
+
+def show_fitted_law(chapter: Chapter) -> None:
+    """Show the coefficients of the shape's kernel, and explain any rate that exceeds the GPU's peak."""
+    show_law(chapter.model, **chapter.shape)
+    terms = chapter.model.summary().coefficients
+    for column in chapter.family.labels:
+        terms = terms[terms[column] == chapter.shape[column]]
+    if len(fast := terms[(terms.value > terms.peak) & np.isfinite(terms.standard_error)]):
+        say(f"""
+            The fit puts {listed(map(code, fast.term))} above the peak. Read that as a price, not a
+            speed: part of the count may be served from the GPU's cache, or be paid for by another term.
+        """)
+
+
+def show_worked(chapter: Chapter) -> None:
+    """Work the chapter's shape through the law, term by term."""
+    steps, found = chapter.model.explain(**chapter.shape), chapter.at()
+    law_ms = steps.contribution_ms.sum()
+    shown = steps[steps.alone_ms >= 0.005 * law_ms]
+    units = {"byte": "B", "FLOP": "FLOP"}
+    counted = [
+        amount(value, units[unit]) if unit in units else count(value)
+        for value, unit in zip(shown["count"], shown.unit, strict=True)
+    ]
+    columns = {"Term": shown.term, "Count": counted, "Alone": shown.alone_ms, "Adds": shown.contribution_ms}
+    small = " Terms under 0.5% are left out." if len(shown) < len(steps) else ""
+    show_table(
+        pd.DataFrame(columns),
+        f"This chapter's shape, term by term. A term adds less than it takes alone if it overlaps.{small}",
+        formats={"Alone": duration, "Adds": duration},
+    )
+    largest = steps.sort_values("contribution_ms").iloc[-1]
+    measured = (
+        f"the measurement is {duration(found.measured_ms)}" if found.measured_ms else "it is unmeasured"
+    )
+    say(f"""
+        The terms add up to {duration(law_ms)}, of which {code(largest.term)} is
+        {percent(largest.contribution_ms / law_ms)}. With the correction the estimate is
+        {duration(found.latency_ms)}; {measured}.
+    """)
+
+
+def law_errors(chapter: Chapter, rows: pd.DataFrame) -> pd.DataFrame:
+    """`rows` with `law_ms`, the law without its correction, and its signed relative `law_error`."""
+    law_ms = chapter.model.details(rows[list(chapter.shape)]).law_ms
+    return rows.assign(law_ms=law_ms, law_error=law_ms / rows.latency - 1)
+
+
+def show_failures(chapter: Chapter, x: str, y: str) -> None:
+    """Map the law's error over two columns for the shape's kernel, and name its worst row."""
+    rows = law_errors(chapter, chapter.kernel_rows)
+    ax = plots.heatmap(rows, x, y, "law_error", kind="error", label="Law's error")
+    show_figure(
+        ax,
+        "The law's median error in each cell, in sample and before the correction. In red cells it "
+        "predicts too long a time; in blue cells, too short.",
+        f"A heat map of the law's error by {x} and {y}.",
+    )
+    worst = rows.iloc[int(np.argmax(np.abs(np.log1p(rows.law_error))))]
+    where = listed(code(f"{c}={worst[c]}") for c in chapter.family.number_columns if rows[c].nunique() > 1)
+    say(f"""
+        The law is more than 20% off on {percent((rows.law_error.abs() > 0.2).mean())} of this kernel's rows.
+        At its worst{where and f", with {where},"} it says {duration(worst.law_ms)} where the table says
+        {duration(worst.latency)}.
+    """)
