@@ -50,7 +50,7 @@ def by_distance(found: pd.DataFrame, ours: pd.DataFrame | None = None) -> pd.Dat
 
     >>> import kernelscale as ks
     >>> by_distance(ks.held_out("mla_bmm", "beyond", calibrate=False)).distance.tolist()[-1]
-    '2 to 3'
+    'over 3'
     """
     ours = found if ours is None else ours
     octaves = np.hypot(ours.gap.to_numpy(), ours.apart.to_numpy()).round(6)

@@ -1,0 +1,93 @@
+import json
+import pickle
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import kernelscale as ks
+from kernelscale.measurements import prepare
+from kernelscale.saving import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def path(tmp_path):
+    ks.cached_fit("mla_bmm").save(tmp_path / "model.json")
+    return tmp_path / "model.json"
+
+
+def edited(content, **changes):
+    return json.dumps(json.loads(content) | changes).encode()
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_version_still_gives_the_answers_that_it_gave(version):
+    """`fixtures/make_estimator.py` makes the files for a new version."""
+    expected = pd.read_csv(FIXTURES / f"estimator-v{version}.csv")
+    shapes = expected[["num_tokens", "num_heads"]]
+    found = ks.Estimator.load(FIXTURES / f"estimator-v{version}.json").predict(shapes, warn=False)
+    pd.testing.assert_frame_equal(shapes.join(found), expected, rtol=1e-6)
+
+
+def test_the_file_is_json_that_records_its_table_and_stack(path):
+    document = json.loads(path.read_text())
+    assert document["format_version"] == FORMAT_VERSION
+    assert document["stack"] == {"device": "NVIDIA H200", "framework": "TRTLLM", "version": "1.2.0rc5"}
+    assert document["table_checksum"] == prepare("mla_bmm").checksum != prepare("mamba2").checksum
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[: len(content) // 2], "damaged"),
+        (lambda _: b"", "damaged"),
+        (lambda _: pickle.dumps({"format": "kernelscale estimator"}), "damaged"),
+        (lambda content: content.replace(b'"sharpness": ', b'"sharpness": 1', 1), "checksum"),
+        (lambda content: edited(content, kernels=[]), "checksum"),
+        (lambda content: edited(content, format_version="one"), "damaged"),
+        (lambda content: edited(content, format_version=FORMAT_VERSION + 1), "newer.*Upgrade"),
+        (lambda _: b"[1, 2]", "not a saved estimator"),
+        (lambda _: b'{"name": "something else"}', "not a saved estimator"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused_by_name(path, damage, message):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ks.KernelscaleError, match=f"model.json .*{message}"):
+        ks.Estimator.load(path)
+
+
+def test_a_missing_file_is_refused(tmp_path):
+    with pytest.raises(ks.KernelscaleError, match=r"Cannot read .*absent\.json"):
+        ks.Estimator.load(tmp_path / "absent.json")
+
+
+def test_reformatting_the_json_does_no_harm(path):
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True, indent=4))
+    table = ks.load("mla_bmm")
+    pd.testing.assert_frame_equal(
+        ks.Estimator.load(path).predict(table), ks.cached_fit("mla_bmm").predict(table)
+    )
+
+
+def test_an_interrupted_save_leaves_the_older_file_and_no_litter(path, monkeypatch):
+    before, other = path.read_bytes(), ks.cached_fit("mamba2")
+
+    def write_half(target, text, **_):
+        target.write_bytes(text[: len(text) // 2].encode())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_text", write_half)
+    with pytest.raises(KeyboardInterrupt):
+        other.save(path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_law_without_correction_or_intervals_survives(tmp_path):
+    model, table = ks.fit("mla_bmm", correction=False, calibrate=False), ks.load("mla_bmm")
+    model.save(tmp_path / "law.json")
+    pd.testing.assert_frame_equal(
+        ks.Estimator.load(tmp_path / "law.json").predict(table), model.predict(table)
+    )
