@@ -45,11 +45,8 @@ def nearest_shape(table: pd.DataFrame, wanted: Mapping[str, Any], *, keep_size: 
     """
     family = recognise(table)
     rows = shape_columns(table[is_usable(table)], family)
-    for column in wanted:
-        if column not in rows and column not in table:
-            raise KernelscaleError(
-                f"{column!r} is not a column of this table. {choices(column, rows.columns)}"
-            )
+    _check_names(table, family, wanted)
+    _check_rows(rows)
     changes: dict[str, tuple[Any, Any]] = {}
     for column in (column for column in family.text_columns if column in wanted):
         present = {canonical(label): label for label in rows[column].value_counts().index}
@@ -82,6 +79,7 @@ def size_column(table: pd.DataFrame) -> str:
     >>> size_column(ks.load("prefill_attention"))
     'isl'
     """
+    _check_rows(table)
     family = recognise(table)
     return _longest(shape_columns(table, family), family)
 
@@ -97,6 +95,7 @@ def measured_curve(table: pd.DataFrame, shape: Mapping[str, Any], along: str | N
     [1, 2, 4]
     """
     family = recognise(table)
+    _check_names(table, family, shape)
     labels = {c: shape[c] for c in family.text_columns if c in shape and c in table}
     rows = select(table[is_usable(table)], labels)
     along = _checked(family, along) if along else size_column(rows)
@@ -149,6 +148,18 @@ def sweep(
     return at(np.union1d(dense.round().astype(int), measured[measured > 0]))
 
 
+def _check_names(table: pd.DataFrame, family: Family, shape: Mapping[str, Any]) -> None:
+    valid = family.text_columns + family.number_columns
+    for column in shape:
+        if column not in (*valid, *family.derived, *family.ignored, *table.columns):
+            raise KernelscaleError(f"{column!r} is not a column of this table. {choices(column, valid)}")
+
+
+def _check_rows(rows: pd.DataFrame) -> None:
+    if rows.empty:
+        raise KernelscaleError("The table has no row with a positive latency. Check the filter that made it.")
+
+
 def _checked(family: Family, along: str) -> str:
     if along not in family.number_columns:
         raise KernelscaleError(f"A curve cannot run along {along!r}. {choices(along, family.number_columns)}")
@@ -159,7 +170,8 @@ def _whole_numbers(family: Family, wanted: Mapping[str, Any]) -> dict[str, int]:
     numbers = {column: wanted[column] for column in family.number_columns if column in wanted}
     for column, value in numbers.items():
         least = int(column not in family.may_be_zero)
-        if not isinstance(value, int | float | np.integer | np.floating) or value % 1 or value < least:
+        is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+        if not is_number or value % 1 or value < least:
             raise KernelscaleError(f"{column}={value!r} cannot run: use a whole number from {least} up.")
     return {column: int(value) for column, value in numbers.items()}
 

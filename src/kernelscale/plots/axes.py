@@ -98,8 +98,10 @@ class _LogTicks(Locator):
             options.insert(0, np.outer(base**powers, [1, 2, 5]).ravel())
         options = [ticks[(ticks >= low) & (ticks <= high)] for ticks in options]
         ticks = next((ticks for ticks in options if len(ticks) <= room), options[-1])
-        if len(ticks) < 3 and self.kind != "size" and high < 8 * low:
-            ticks = MaxNLocator(room - 1, steps=[1, 2, 5, 10]).tick_values(low, high)
+        is_size = self.kind == "size"
+        if len(ticks) < (2 if is_size else 3) and high < 8 * low:
+            even = MaxNLocator(room - 1, steps=[1, 2, 5, 10], integer=is_size, min_n_ticks=1)
+            ticks = even.tick_values(low, high)
         return [float(tick) for tick in ticks if low <= tick <= high]
 
 
