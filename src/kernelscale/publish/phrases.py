@@ -26,7 +26,11 @@ def times(ratio: float) -> str:
 
     >>> times(1.337), times(23.4)
     ('1.34×', '23.4×')
+    >>> times(8.0)
+    '8×'
     """
+    if ratio % 1 == 0:
+        return f"{ratio:,.0f}×"
     return f"{ratio:.2f}×" if 0.1 <= ratio < 1 else f"{number(ratio)}×"
 
 
