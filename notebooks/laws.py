@@ -49,11 +49,12 @@ if (family := recognise(measured)).name != "mla_bmm":
     )
 model, measured = ks.cached_fit(table), prepare(measured).rows
 wanted = {"op_name": op_name, "bmm_dtype": bmm_dtype, "num_heads": num_heads, "num_tokens": num_tokens}
-measured.attrs["family"] = family.name
+measured.attrs["family"] = family.name  # a hand-made table may have no labels to tell it by
 nearest = nearest_shape(measured, wanted)
 shape = nearest.shape
 labels = {column: shape[column] for column in family.labels}
-rows = select(measured, labels).pipe(lambda kernel: kernel.join(ks.work(kernel)))
+rows = select(measured, labels)
+rows = rows.assign(**ks.work(rows))
 curve = measured_curve(rows, shape)
 ours = ks.work(pd.DataFrame([shape]), family.name).iloc[0]
 estimate = model.estimate(**shape)
@@ -216,9 +217,9 @@ show_figure(
 )
 simple_ms = roofline_ms(prices, rows)
 say(f"""
-    Notice how the solid curve rides on whichever dashed line is highest. The fit found a fixed time of
-    {number(fixed_us, 2)} µs, {number(tb_per_s, 2)} TB/s, {number(tflops, 2)} TFLOP/s and $p$ = {p:.1f}.
-    Those four numbers give a median error of {percent(misses(simple_ms).median())}.
+    Notice how the solid curve rides above the dashed lines, and bends where they cross. The fit found a fixed
+    time of {number(fixed_us, 2)} µs, {number(tb_per_s, 2)} TB/s, {number(tflops, 2)} TFLOP/s and $p$ =
+    {p:.1f}. Those four numbers give a median error of {percent(misses(simple_ms).median())}.
 """)
 if (ours.flops / tflops > ours.bytes / tb_per_s) != (compute_ms > memory_ms):
     say("""
@@ -408,7 +409,7 @@ show_table(
 holdouts = {"gaps": "Every third size", "beyond": "The largest sizes", "unseen": "Each head count in turn"}
 methods = {
     "Power law": {"method": baselines.power_law},
-    "Law": {"correction": False, "calibrate": False},
+    "Law alone": {"correction": False, "calibrate": False},
     "Law and correction": {"calibrate": False},
     "Nearest curve": {"method": baselines.interpolate},
 }
