@@ -110,7 +110,8 @@ def time_command() -> float:
 
 
 def time_fit(copies: int) -> tuple[float, float]:
-    """Seconds and peak gigabytes to fit and calibrate, with the import of the fitting libraries."""
+    """Seconds and peak gigabytes to fit and calibrate."""
+    ks.fit("mla_bmm", num_heads=16)  # imports the libraries, whose fixed time would hide the growth
     table, start = larger_table(copies), time.perf_counter()
     ks.fit(table)
     return time.perf_counter() - start, peak_gb()

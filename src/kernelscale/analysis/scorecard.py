@@ -55,5 +55,5 @@ def by_distance(found: pd.DataFrame, ours: pd.DataFrame | None = None) -> pd.Dat
     ours = found if ours is None else ours
     octaves = np.hypot(ours.gap.to_numpy(), ours.apart.to_numpy()).round(6)
     bins = pd.cut(octaves, [-np.inf, *DISTANCE_BINS.values()], labels=list(DISTANCE_BINS))
-    groups = found.groupby(bins, observed=True)
+    groups = found.groupby(pd.Series(bins, found.index), observed=True)
     return pd.DataFrame([{"distance": name, **metrics(rows)} for name, rows in groups])
