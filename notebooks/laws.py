@@ -25,9 +25,10 @@ import kernelscale as ks
 from kernelscale import plots
 from kernelscale.analysis import baselines
 from kernelscale.analysis.curves import measured_curve, nearest_shape
+from kernelscale.devices import find_device
 from kernelscale.dtypes import precision
 from kernelscale.kernels import recognise
-from kernelscale.measurements import prepare, select
+from kernelscale.measurements import UNSPECIFIED, prepare, select
 from kernelscale.publish.laws import show_law, with_error
 from kernelscale.publish.prose import (
     code,
@@ -39,6 +40,7 @@ from kernelscale.publish.prose import (
     say,
     show_figure,
     show_table,
+    text,
 )
 
 measured = ks.load(table)
@@ -58,6 +60,8 @@ rows = rows.assign(**ks.work(rows))
 curve = measured_curve(rows, shape)
 ours = ks.work(pd.DataFrame([shape]), family.name).iloc[0]
 estimate = model.estimate(**shape)
+named = [code(shape[column]) for column in ("op_name", "bmm_dtype") if shape[column] != UNSPECIFIED]
+kernel_name = " in ".join(named) or "the table's one kernel"
 
 
 def misses(predicted_ms, part=rows):
@@ -75,10 +79,9 @@ say(f"""
     How do you turn a table of timings into a formula that you can work by hand?
 
     This chapter builds one, a step at a time, for the simplest kernel in the book. In DeepSeek-V3's
-    attention, each head multiplies every token by a 128 × 512 matrix of its own. We follow
-    {code(shape["op_name"])} in {code(shape["bmm_dtype"])}, with {count(shape["num_heads"], "head")} and
-    {count(shape["num_tokens"], "token")}, and fit to that kernel's {count(len(rows), "row")}.
-    {code(nearest.note) if nearest.note else ""}
+    attention, each head multiplies every token by a 128 × 512 matrix of its own. We follow {kernel_name},
+    with {count(shape["num_heads"], "head")} and {count(shape["num_tokens"], "token")}, and fit to that
+    kernel's {count(len(rows), "row")}. {text(nearest.note)}
 
     An *error* here is the gap between formula and measurement, as a share of the measurement. Until the last
     section, errors are *in sample*: taken on the rows that were fitted. The title gives their medians.
@@ -91,7 +94,9 @@ say(f"""
 # axes, so ordinary regression finds it.
 
 # %% tags=["show-input"]
-formula = "np.log(latency) ~ np.log(num_tokens) + np.log(num_heads)"
+formula = "np.log(latency) ~ np.log(num_tokens)"
+if rows.num_heads.nunique() > 1:
+    formula += " + np.log(num_heads)"
 power = smf.ols(formula, rows).fit()
 
 # %%
@@ -250,9 +255,9 @@ say(f"""
 
     The second is the *robust loss*, `soft_l1`. It squares misses below about 5% and counts larger ones only
     in proportion, so a wild row has a limited pull. To see what that buys, we spoil the table on purpose:
-    {count((spoilt.latency != rows.latency).sum(), "row")} get three times their latency.
+    we triple the latency of {count((spoilt.latency != rows.latency).sum(), "row")}.
 """)
-show_table(losses, "Median error on the unspoilt rows.", formats=dict.fromkeys(losses, percent))
+show_table(losses, "Median error against the original measurements.", formats=dict.fromkeys(losses, percent))
 damage = losses.iloc[:, 1] / losses.iloc[:, 0]
 say(f"""
     The spoilt rows multiply the error by {damage.iloc[0]:.1f} in milliseconds, by {damage.iloc[1]:.1f} in
@@ -442,6 +447,8 @@ if scores:
         We chose the law's terms while looking at the bundled table, so on that table even these errors
         flatter it.
     """)
+else:
+    say("This kernel has too few rows to hide some and test on them.")
 
 # %%
 say(f"""
@@ -465,8 +472,12 @@ folded(
     10 µs for the maximum. The corner is where $p$ matters most.
     """,
 )
-say("**2.** With enough tokens, does this kernel become limited by arithmetic, at the peak rates?")
-intensity, ridge = 2 * 128 * 512 / 1280, peak_tflops / peak_tb
+example = gpu or find_device("h200_sxm")
+say(f"""
+    **2.** A GPU moves {example.memory_tb_per_s:g} TB/s and does {count(example.tflops(bits.math_bits))}
+    TFLOP/s. With enough tokens, does arithmetic become this kernel's limit?
+""")
+intensity, ridge = 2 * 128 * 512 / 1280, example.tflops(bits.math_bits) / example.memory_tb_per_s
 folded(
     "Solution",
     f"""
