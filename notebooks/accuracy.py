@@ -7,7 +7,7 @@
 # ---
 
 # %% tags=["parameters"]
-table = "mla_bmm"  # a bundled name or a path, of any family: the worked example, scored in the last section
+table = "mamba2"  # a bundled name or a path, of any family: the worked example, scored in the last section
 recompute = False  # True refits our law and estimator on the scorecard's folds, which takes a few minutes
 
 # %%
@@ -161,8 +161,8 @@ say(f"""
 
     Two things limit what this figure proves.
 
-    **These folds were our development set.** They guided the form of each law and the correction's general
-    settings, so they flatter us. The next section uses tables that played no such part.
+    **These hold-outs were our development set.** They guided the form of each law and the correction's
+    general settings, so they flatter us. The next section uses tables that played no such part.
 
     **AIConfigurator was built for dense grids.** It ships with them, and only `gaps` resembles its normal
     use. Its figures count only the rows that it answers from the table, which leaves out
@@ -204,6 +204,7 @@ ax.set_yticks(
 plots.log_axes(ax, "ratio", None).set(
     xlabel="Our mean error / AIConfigurator's", ylim=(len(stacks) - 0.5, -0.5)
 )
+ax.set_xticks([0.02, 0.05, 0.1, 0.2, 0.5, 1, 2])
 legend_above(ax)
 show_figure(
     ax,
@@ -251,25 +252,27 @@ family, rows = ready.family, ready.rows.assign(**ready.stack)
 rows.attrs["family"] = family.name
 folds = holdouts(rows)
 rows["hidden"] = folds["gaps"][0] | folds["beyond"][0]
-model = ks.fit(rows[~rows.hidden])
+fitted = rows[~rows.hidden]
+model = ks.fit(fitted)
 
-# Follow the longest curve, and among equals the slowest, of the kernel that the slowest training row has.
-slowest = rows.loc[rows[~rows.hidden].latency.idxmax()]
-swept = family.swept_columns(Shape(**slowest))[0]
+# Follow a long curve on which the law misses the fitted rows by much, so that there is something to see.
+rows["miss"] = np.log(model.details(fitted).law_ms / fitted.latency).abs()
+kernel = max((part for _, part in rows.groupby(list(family.text_columns))), key=lambda part: part.miss.sum())
+swept = family.swept_columns(Shape(**kernel.iloc[0]))[0]
 fixed = [column for column in family.text_columns + family.number_columns if column != swept]
-kernel = rows[(rows[list(family.text_columns)] == slowest[list(family.text_columns)]).all(axis=1)]
-curve = max((part for _, part in kernel.groupby(fixed)), key=lambda part: (len(part), part.latency.max()))
+curve = max((part for _, part in kernel.groupby(fixed)), key=lambda part: part.miss.sum())
 curve = curve[curve[swept] > 0]
 sizes = np.unique(np.geomspace(curve[swept].min(), curve[swept].max(), 200).round())
 line = pd.DataFrame(curve.iloc[0][fixed].to_dict() | {swept: sizes})
 answer, law_ms = model.predict(line, warn=False), model.details(line).law_ms
-curve = curve.join(model.predict(curve, warn=False)).assign(law_ms=model.details(curve).law_ms)
+asked = curve[[*fixed, swept]]
+curve = curve.join(model.predict(asked, warn=False)).assign(law_ms=model.details(asked).law_ms)
 
 described = ", ".join(code(f"{c}={curve[c].iloc[0]}") for c in fixed if rows[c].nunique() > 1)
 say(f"""
     ## How the correction works
 
-    A law has about ten prices. It cannot know that a kernel changes its tile size at some point, or that one
+    A law has only a few prices. It cannot know that a kernel changes its tile size at some point, or that one
     width is badly tuned. But such misses are not random: a shape that is slower than the law says has
     neighbours that are slower too.
 
@@ -278,8 +281,8 @@ say(f"""
     Each table decides for itself how far a ratio carries. A row that disagrees with all its neighbours is
     taken for noise, and counts for little.
 
-    Here is one curve of {code(table) if table in TABLES else "your table"}, fitted without the rows of `gaps`
-    and `beyond`{described and ": "}{described}.
+    Here is {code(table) if table in TABLES else "your table"}, fitted without the rows of `gaps` and
+    `beyond`. We follow a curve that the law finds hard{described and ": "}{described}.
 """)
 left, right = plots.figure(2)
 for ax, line_unit, row_unit in ((left, 1, 1), (right, law_ms, curve.law_ms)):
@@ -315,7 +318,7 @@ say("""
 
 # %%
 say("""
-    ## Error grows with distance
+    ## Error against distance from the data
 
     Distance is counted in *octaves*, or doublings, to the nearest row that was fitted. A shape with twice the
     tokens of the nearest one is one octave away. Differences in the other dimensions add to that.
@@ -329,7 +332,7 @@ for ax, holdout in zip(axes, ("sparse", "beyond"), strict=True):
     for method in (PEER, OURS):
         style = {"marker": MARKERS[method], "color": plots.colour(method), "linewidth": 1, "markersize": 3}
         ax.plot(lines.loc[holdout, method].T.to_numpy(), **style)[0].set_label(METHODS[method])
-    ax.set_xticks(range(len(order)), order)
+    ax.set_xticks(range(len(order)), order, fontsize=7.5)
     ax.set(title=holdout, xlabel="Octaves from the nearest fitted row")
     percent_axis(ax, "y")
 axes[0].set_ylabel("Mean error on hidden rows")
@@ -352,9 +355,11 @@ show_figure(
 )
 say(f"""
     Follow a line from left to right. In `sparse`, our error on the median table goes {ends("sparse", OURS)},
-    and AIConfigurator's {ends("sparse", PEER)}. In `beyond`, ours goes {ends("beyond", OURS)}, and its
-    {ends("beyond", PEER)}. No hold-out reaches more than eight times past the largest size, so nothing here
-    vouches for a longer leap.
+    and AIConfigurator's {ends("sparse", PEER)}. In `beyond`, ours goes {ends("beyond", OURS)}, and
+    AIConfigurator's {ends("beyond", PEER)}.
+
+    No hold-out reaches much more than eight times past the largest size, so nothing
+    here vouches for a longer leap.
 """)
 
 # %% [markdown]
@@ -430,8 +435,8 @@ say(f"""
 # %% [markdown]
 # ## Score your own table
 #
-# These results are for other people's tables. The same hold-outs run on yours: give `table` a path. Leave out
-# the list to run all four.
+# The same hold-outs run on your own measurements: give `table` a path. Without the list, `ks.score` runs all
+# four.
 
 # %% tags=["show-input"]
 scores = ks.score(table, ["gaps", "beyond"])
