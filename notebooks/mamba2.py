@@ -61,10 +61,11 @@ def measured(kernels, *free, **changes):
 
 
 prompts = f"{count(batch_size, 'prompt')} of {count(seq_len, 'token')}"
-title = f"Mamba2's {NAMES[shape['kernel_source']]} takes {duration(chapter.time_ms())} in {name}"
+title = f"Mamba2's {NAMES[shape['kernel_source']]} takes {chapter.headline()} in {name}"
 if len(calls) == len(PHASES):
+    hedge = "" if all(chapter.at(**call).measured_ms for call in calls.values()) else "an estimated "
     title = (
-        f"Mamba2: {duration(total_ms(prefill))} to prefill {count(batch_size * seq_len, 'token')}, "
+        f"Mamba2: {hedge}{duration(total_ms(prefill))} to prefill {count(batch_size * seq_len, 'token')}, "
         f"{duration(total_ms(decode))} to decode {count(decode_batch, 'sequence')}"
     )
 
@@ -117,11 +118,12 @@ if lacking := [NAMES[kernel] for kernel in PHASES if kernel not in calls]:
     say(f"The table lacks the {listed(lacking)}, so it cannot give a whole layer's cost.")
 
 # %% [markdown]
-# To price a phase at sizes of your own, list its kernels and add them up:
+# To price a phase at sizes of your own, ask for each of its kernels and add them up:
 
 # %% tags=["show-input"]
-kernels = pd.DataFrame(shape | calls[kernel] | {"batch_size": 48} for kernel in decode or prefill)
-print(f"{ks.cached_fit(table).predict(kernels, warn=False).latency_ms.sum():.3f} ms for 48 sequences")
+for kernel in decode or prefill:
+    call = shape | calls[kernel] | {"batch_size": 48}
+    print(kernel, ks.estimate(table, **call), sep="\n  ")
 
 # %%
 lead = shape["kernel_source"]
@@ -150,8 +152,7 @@ if prefill:
     for ax, kernel in zip(panels, prefill, strict=True):
         points = measured([kernel], "batch_size", "seq_len")
         plots.curves(points, "batch_size", x="seq_len", ax=ax).set_title(NAMES[kernel].capitalize())
-        if ax is not panels[0] and ax.get_legend():
-            ax.get_legend().remove()
+    sections.share_legend(panels[0])
     show_figure(
         ax,
         f"The prefill kernels of {name}, by batch size.",
@@ -172,8 +173,8 @@ if prefill:
     say(f"""
         Look at where each curve leaves its floor, and at how the floors stack by batch. As 64 short prompts,
         the same tokens cost {dearer}.
-        A sequence pays for a whole block of work however little of it is filled, so the law counts sequences
-        and chunks as well as tokens.
+        A sequence seems to pay for a whole block of work however little of it is filled, so the law counts
+        sequences and chunks as well as tokens.
     """)
 
 # %%
@@ -232,7 +233,7 @@ if len(bias) > 1:
     say(f"""
         The map pools the architectures. Taken one at a time, their median errors run from
         {percent(bias.min())} to {percent(bias.max())}. The correction takes up such offsets for a measured
-        model. For a new one, expect to miss by a similar amount.
+        model, but not for a new one: see [the accuracy chapter](accuracy.ipynb).
     """)
 
 # %% [markdown]

@@ -33,7 +33,7 @@ heads, dtype = shape["num_heads"], shape["bmm_dtype"]
 products = sorted(rows.op_name.unique(), reverse=True)
 fp8 = chapter.pairs({"bmm_dtype": "float16"}, {"bmm_dtype": "fp8"})
 slower = int((fp8.ratio > 1).sum())
-title = f"An MLA matrix product takes {duration(chapter.time_ms())} at {count(num_tokens, 'token')}"
+title = f"An MLA matrix product takes {chapter.headline()} at {count(num_tokens, 'token')}"
 if len(fp8):
     verdict, cases = ("slower", slower) if slower > len(fp8) / 2 else ("faster", (fp8.ratio < 1).sum())
     title = f"MLA's matrix products: FP8 is {verdict} in {count(cases)} of {count(len(fp8), 'shape')}"
@@ -71,10 +71,11 @@ say(f"""
 sections.show_roofline(chapter)
 intensity, ridge = 2 * 128 * 512 / (2 * (128 + 512)), ideal.tflops / ideal.tb_per_s
 outcome = "no batch is large enough to make" if intensity < ridge else "a large enough batch makes"
+limit = f"At its peak rates the GPU needs {count(ridge)}, so **{outcome} arithmetic the limit**."
 say(f"""
     A larger batch spreads the cost of the weights, but every token brings its own input and output. The
-    product can therefore never do more than {count(intensity)} FLOPs per byte. At the rates above, the GPU
-    needs {count(ridge)} to keep its arithmetic busy, so **{outcome} arithmetic the limit**.
+    product can therefore never do more than {count(intensity)} FLOPs per byte.
+    {limit if chapter.model.device else ""}
 """)
 
 # %%
@@ -113,8 +114,7 @@ if len(fp8):
     ):
         plots.curves(pairs, "num_heads", x="num_tokens", y="ratio", ax=ax).axhline(1, color="black", lw=0.8)
         ax.set(title=plots.plain(product), ylabel="FP8 time / 16-bit time")
-        if ax is not ax.figure.axes[0]:
-            ax.get_legend().remove()
+    sections.share_legend(ax)
     show_figure(
         ax,
         "FP8 against 16 bits on the same shape. Above the black line, FP8 is slower.",
@@ -127,7 +127,7 @@ if len(fp8):
         {against(fp8.ratio.median())} 16 bits. At our shape it takes {chapter.quote(**narrow)} against
         {chapter.quote(**wide)}.
 
-        The counts show why there is little to win. Only the weights shrink, which at our shape saves
+        The counts cap what FP8 could win. Only the weights shrink, which at our shape saves
         {percent(saved)} of the bytes, and less as the batch grows. Inputs and outputs stay 16 bits wide, and
         converting the input is one more pass over it.
     """)
@@ -144,7 +144,7 @@ else:
     say("The table has no shape in both FP8 and 16 bits, so it cannot say.")
 
 # %% [markdown]
-# To check a batch size that nobody measured, change it in the shape:
+# To check a batch size that you care about, change it in the shape:
 
 # %% tags=["show-input"]
 print(ks.estimate(table, **shape | {"num_tokens": 300}))
@@ -158,7 +158,8 @@ sections.show_baseline(chapter)
 # %% [markdown]
 # A floor followed by a slope of one is the case that a straight line handles worst: it splits the difference
 # and is wrong at both ends. The law has a term for each. Two of its terms are constants, `launch` and
-# `first_wave`; the second can hide behind other work, and the data pin down their sum better than either.
+# `first_wave`; the second can hide behind other work, so the two are hard to tell apart. So are `math`
+# and `token_traffic`, which both grow as tokens times heads: read their shares as a fit, not as a profile.
 
 # %%
 sections.show_fitted_law(chapter)
@@ -170,7 +171,7 @@ sections.show_worked(chapter)
 # %%
 sections.show_failures(chapter, "num_tokens", "num_heads")
 ratio = rows.latency / rows.groupby([column for column in shape if column != "num_tokens"]).latency.shift()
-if (ratio < 0.9).any():
+if rows.latency[ratio < 0.9].max() < 3 * floor_ms:
     say(f"""
         Some of that is the measurement. In {count((ratio < 0.9).sum())} of the table's
         {count(ratio.count(), "step")} to a larger batch, latency *falls* by over 10%, and all of them end at
@@ -190,6 +191,7 @@ show_thumb(
     {"bytes": (same.bytes, "byte")},
     f"{listed(map(code, products))} in {code(dtype)}, up to {count(same.num_tokens.max(), 'token')} and "
     f"{count(same.num_heads.max(), 'head')}, with bytes = heads × ({count(weight_bytes)} + 1,280 × tokens)",
+    overlap=True,
 )
 
 # %%

@@ -44,9 +44,10 @@ duels = {
     for other in rows.kernel_source.unique()
     if other != backend
 }
+backends = chapter.like("kernel_source", "isl").kernel_source.unique()
 rival = max(duels, key=lambda other: len(duels[other]), default=None)
 duel = duels.get(rival, pd.DataFrame())
-title = f"An MLA decode step takes {duration(chapter.time_ms())} for {count(batch, 'sequence')}"
+title = f"An MLA decode step takes {chapter.headline()} for {count(batch, 'sequence')}"
 if len(duel):
     wins = {backend: (duel.ratio < 1).mean(), rival: (duel.ratio > 1).mean()}
     usual, here = max(wins, key=wins.get), min(wins, key=lambda one: chapter.time_ms(kernel_source=one))
@@ -98,18 +99,21 @@ if device := chapter.model.device:
 
 # %%
 left, right = plots.figure(2, sharey=True)
-plots.curves(own[own.num_heads == heads], "batch_size", x="isl", ax=left)
-plots.curves(own, "num_heads", x="cached", ax=right).set_xlabel("Cached tokens in the whole batch")
-right.set_xlim(left=max(own.cached.min(), 1) / 2)
+wide = own[own.num_heads == heads]
+every_other = np.unique(wide.batch_size)[:: 1 + (wide.batch_size.nunique() > 6)]
+plots.curves(wide[wide.batch_size.isin(every_other)], "batch_size", x="isl", ax=left)
+plots.curves(own[own.batch_size == batch], "num_heads", x="isl", ax=right)
+for ax, column in ((left, "batch_size"), (right, "num_heads")):
+    plots.legend(ax, column, loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
 show_figure(
     left,
-    f"{name_of(backend)} by batch size at {count(heads, 'head')} (left), and by heads against the batch's "
-    "whole cache (right, medians with the middle 80%).",
-    "Decode latency against sequence length for each batch size, and against total cached tokens by heads.",
+    f"{name_of(backend)} by batch size at {count(heads, 'head')} (left), and by heads at batch "
+    f"{count(batch)} (right).",
+    "Decode latency against sequence length on log axes, by batch size and by heads.",
 )
 floors = own.groupby("num_heads").latency.quantile(0.1)
 say(f"""
-    The floor depends on the heads: it is about
+    Notice how long the curves stay flat. With small batches, that floor is set by the heads: about
     {listed(f"{duration(floor)} with {count(width)}" for width, floor in floors.items())}. Of these rows,
     {percent((own.latency < 1.5 * own.num_heads.map(floors)).mean())} are within 1.5 times their floor. By the
     byte counts, the cache outweighs our weights only past
@@ -209,12 +213,16 @@ if len(duel):
             f"from {count(crossover, 'cached token')} on" if crossover > line.index[0] else "at every length"
         )
         say(f"""
-            At batch {count(batch)}, **{leader} leads {start}**. Before you make that a rule, look at the
-            other batches. At their longest length, {leader} is more than {percent(2 * TIE, 0)} ahead for
-            {count(len(clear))} of {count(len(longest), "batch size")}. A backend chooses how to divide
-            sequences among the GPU's cores, and we suspect that some batches simply divide better. Compare
-            at the batch that you will run.
+            At batch {count(batch)}, **{leader} leads {start}**. Does that hold for other batches? At the
+            longest length that each was timed, {leader} is more than {percent(2 * TIE, 0)} ahead for
+            {count(len(clear))} of {count(len(longest), "batch size")}.
         """)
+        if len(clear) < len(longest) / 2:
+            say("""
+                So there is no one crossover length. A backend chooses how to divide sequences among the
+                GPU's cores, and we suspect that some batches simply divide better. Compare at the batch that
+                you will run.
+            """)
 else:
     say("## Which backend?\n\nThe table has no shape under two backends, so it cannot say.")
 
@@ -222,8 +230,9 @@ else:
 # To compare backends at a length of your own, ask for each. Where the intervals overlap, call it a tie.
 
 # %% tags=["show-input"]
-for source in chapter.like("kernel_source", "isl").kernel_source.unique():
-    print(source, ks.estimate(table, **shape | {"kernel_source": source, "isl": 3000}))
+for source in backends:
+    changes = {"kernel_source": source, "isl": 3000}
+    print(source, ks.estimate(table, **shape | changes))
 
 # %% [markdown]
 # ## Which law fits?
@@ -268,12 +277,11 @@ say(f"""
 # the floor, but every GPU still reads the whole cache.
 
 # %%
-same = own[own.num_heads == heads]
 show_thumb(
-    same,
-    {"sequences": (same.batch_size, "each"), "cached tokens in the batch": (same.cached, "each")},
-    f"{name_of(backend)} at {count(heads, 'head')}, up to {count(same.batch_size.max(), 'sequence')} and "
-    f"{count(same.cached.max(), 'cached token')}",
+    wide,
+    {"sequences": (wide.batch_size, "each"), "cached tokens in the batch": (wide.cached, "each")},
+    f"{name_of(backend)} at {count(heads, 'head')}, up to {count(wide.batch_size.max(), 'sequence')} and "
+    f"{count(wide.cached.max(), 'cached token')}",
 )
 
 # %%

@@ -31,7 +31,7 @@ from kernelscale.kernels.moe import routing
 from kernelscale.publish import sections
 from kernelscale.publish.chapter import open_chapter
 from kernelscale.publish.phrases import against, amount, exercise, listed, times, wins_from
-from kernelscale.publish.prose import code, count, duration, number, percent, say, show_figure, show_table
+from kernelscale.publish.prose import code, count, duration, percent, say, show_figure, show_table
 from kernelscale.publish.thumb import show_thumb
 
 chapter = open_chapter(
@@ -73,7 +73,7 @@ splits = [
 ]
 sliced, dealt = splits[0], splits[-1]
 ends = [chapter.at(**split(*one)).measured_ms for one in (sliced, dealt)]
-title = f"The MoE layer of {name} takes {duration(chapter.time_ms())} at {tokens}"
+title = f"The MoE layer of {name} takes {chapter.headline()} at {tokens}"
 if sliced != dealt and all(ends):
     title = f"MoE: {split_name(*sliced)} takes {against(ends[0] / ends[1])} {split_name(*dealt)} for {name}"
 
@@ -129,12 +129,18 @@ show_figure(
 curve = chapter.like("num_tokens").set_index("num_tokens").latency
 ridge = ideal.tflops / ideal.tb_per_s * precision(s.moe_dtype).stored_bytes / 2
 say(f"""
-    Along our curve, {times(curve.index[-1] / curve.index[0])} the tokens cost
-    {times(curve.iloc[-1] / curve.iloc[0])} the time. The counts suggest three stretches. At first each new
-    token wakes new experts. Once most are awake, more tokens share weights that are being read anyway.
-    Arithmetic should take over at {count(ridge)} assignments per expert, which is a batch of
-    {count(ridge * s.num_experts / s.topk, "token")}.
+    The counts suggest three stretches. At first each new token wakes new experts. Once most are awake, more
+    tokens share weights that are being read anyway. At the rates above, arithmetic takes over at
+    {count(ridge)} assignments per expert, which is a batch of {count(ridge * s.num_experts / s.topk)} tokens;
+    a kernel that falls short of that arithmetic rate gets there sooner.
 """)
+flat = curve[(curve.index * s.topk / s.num_experts).to_series(curve.index).between(4, 32)]
+if len(flat) > 1:
+    say(f"""
+        The middle stretch is where batching pays. From {count(flat.index[0])} to {count(flat.index[-1])},
+        {times(flat.index[-1] / flat.index[0])} the tokens cost {times(flat.iloc[-1] / flat.iloc[0])} as
+        much.
+    """)
 
 # %% [markdown]
 # ## What does routing do to the time?
@@ -173,8 +179,8 @@ if chapter.model.device:
     say(f"""
         The timings can test the left panel. Suppose that a batch touched as many experts as it could. Then
         {count((weight_bytes * per_expert.clip(upper=1) > possible).sum(), "row")} of the table would have
-        read weights faster than the memory can deliver them. With the expected count the number is
-        {count((rows.bytes > possible).sum())}; an expectation is not the draw that was timed.
+        read weights faster than the memory can deliver them. With the expected count, which only
+        approximates the routing that each row drew, the number is {count((rows.bytes > possible).sum())}.
     """)
 
 # %%
@@ -204,24 +210,8 @@ if len(tiny) > len(steep) / 2:
         Of the {count(len(steep), "fall")} over 10%, {count(len(tiny))} come under EP at 8 tokens or fewer.
         The likely cause is the benchmark, not the kernel. With so few tokens, every expert's share rounds to
         zero, and the collector hands the leftovers to the lowest-numbered experts, all on one rank. A real
-        router would not, so treat these rows as a worst case. The law gives them a term, `pile_up`.
+        router would not, so distrust the peak before the drop. The law gives it a term, `pile_up`.
     """)
-
-# %% [markdown]
-# ## Which law fits?
-
-# %%
-sections.show_baseline(chapter)
-
-# %% [markdown]
-# One exponent cannot describe a curve that climbs, rests and climbs again. The law counts instead: weights
-# for each expert touched, arithmetic for each assignment on the busiest rank, and padding, because an
-# expert's tokens are multiplied in whole tiles. Every rank is handed the whole batch, so the terms in $T$
-# and $E$ alone do not shrink under EP.
-
-# %%
-sections.show_fitted_law(chapter)
-sections.show_worked(chapter)
 
 # %%
 say(f"## TP or EP for {name} on {count(gpus, 'GPU')}?")
@@ -249,13 +239,12 @@ if sliced != dealt:
     say(f"""
         In {code(s.moe_dtype)}, {split_name(*sliced)} takes {chapter.quote(**split(*sliced))} and
         {split_name(*dealt)} takes {chapter.quote(**split(*dealt))}. Slices give every GPU the same work;
-        whole experts leave one GPU with more than its share.
+        with whole experts, uneven routing leaves one GPU more than its share.
     """)
 say(f"""
     The fastest layout that the table covers is **{best.Split} in {code(best.Precision)}**, at
-    {duration(best.Latency)}. The {count(len(choice) - len(known), "row")} marked *transferred* were never
-    measured at any batch size: they borrow from other splits, and their intervals say how little to lean
-    on that.
+    {duration(best.Latency)}. A row marked *transferred* was not measured at any batch size. It borrows from
+    other splits, so benchmark it before you prefer it.
 """)
 width = s.inter_size // sliced[0]
 blocks = rows[rows.moe_dtype == "fp8_block"]
@@ -349,6 +338,22 @@ else:
     say("The table has no shape in both FP8 and 16 bits, so it cannot say.")
 
 # %% [markdown]
+# ## Which law fits?
+
+# %%
+sections.show_baseline(chapter)
+
+# %% [markdown]
+# One exponent cannot describe a curve that climbs, rests and climbs again. The law counts instead: weights
+# for each expert touched, arithmetic for each assignment on the busiest rank, and padding, because an
+# expert's tokens are multiplied in whole tiles. Every rank is handed the whole batch, so the terms in $T$
+# and $E$ alone do not shrink under EP.
+
+# %%
+sections.show_fitted_law(chapter)
+sections.show_worked(chapter)
+
+# %% [markdown]
 # ## Where does the law fail?
 
 # %%
@@ -365,14 +370,15 @@ sections.show_failures(chapter, "num_tokens", "moe_ep_size")
 # At decode batch sizes, count the weights on the GPU before you count tokens.
 
 # %%
-plateau = chapter.kernel_rows[per_expert[chapter.kernel_rows.index].between(4, 32)]
+own = chapter.kernel_rows
+plateau = own[per_expert[own.index].between(4, 32) & (own.topk == s.topk)]
 show_thumb(
     plateau,
     {
         "expert bytes on the GPU": (weight_bytes[plateau.index], "byte"),
-        "tokens": (plateau.num_tokens, "each"),
+        "tokens × hidden size": (plateau.num_tokens * plateau.hidden_size, "each"),
     },
-    f"{code(s.moe_dtype)} with 4 to 32 assignments per expert, which for {name} is "
+    f"{code(s.moe_dtype)} and top-{s.topk} routing, at 4 to 32 assignments per expert, which for {name} is "
     f"{count(4 * s.num_experts / s.topk)} to {count(32 * s.num_experts / s.topk, 'token')}",
 )
 
@@ -386,8 +392,8 @@ exercise(
     The experts touched go from about {count(load.experts_touched)} to
     {count(routing(Shape(**shape | {"num_tokens": 4 * num_tokens})).experts_touched)}, while assignments grow
     about fourfold. The call takes {chapter.quote(num_tokens=4 * num_tokens)}, or
-    {times(larger_ms / chapter.time_ms())} as long. A token costs {number(1e3 * larger_ms / 4 / num_tokens)} µs
-    where it cost {number(1e3 * chapter.time_ms() / num_tokens)} µs.
+    {times(larger_ms / chapter.time_ms())} as long. A token costs {duration(larger_ms / 4 / num_tokens)}
+    where it cost {duration(chapter.time_ms() / num_tokens)}.
     """,
 )
 one = chapter.roofline(num_tokens=1)

@@ -44,10 +44,11 @@ name = f"a model with {count(heads, 'head')} per GPU"
 if (heads, kv_heads, width) == (16, 2, 128):
     name = "Qwen3-32B at TP4"
 doubling = chapter.time_ms(isl=2 * isl) / chapter.time_ms()
+hedge = "" if chapter.at().measured_ms and chapter.at(isl=2 * isl).measured_ms else "an estimated "
 
 # %%
 say(f"""
-    # Prefill attention: doubling {count(isl, "token")} costs {times(doubling)} the time
+    # Prefill attention: doubling {count(isl, "token")} costs {hedge}{times(doubling)} the time
 
     Attention is quadratic: twice the prompt, four times the work. So how long does one layer of {name} take
     on {count(isl, "token")}, on {count(2 * isl)} and on {count(long_isl)}?
@@ -90,12 +91,13 @@ show_figure(
     "Latency and achieved TFLOP/s against prompt length on log axes, with a line for each batch size.",
 )
 short, long = (family[family.isl == end].tflops.max() for end in (family.isl.min(), family.isl.max()))
-say(f"""
-    Read the right panel as efficiency. At {count(family.isl.max(), "token")} the best batch reaches
-    {percent(long / ideal.tflops)} of the dashed line; at {count(family.isl.min())}, it reaches
-    {percent(short / ideal.tflops)}. The kernel works on tiles of many tokens, and a short prompt pays for a
-    whole tile in every head. FLOPs alone are a guide only where these curves flatten.
-""")
+if family.isl.nunique() > 1:
+    say(f"""
+        Read the right panel as efficiency. At {count(family.isl.max(), "token")} the best batch reaches
+        {percent(long / ideal.tflops)} of the dashed line; at {count(family.isl.min())}, it reaches
+        {percent(short / ideal.tflops)}. The kernel works on tiles of many tokens, so a short prompt probably
+        pays for a whole tile in every head. FLOPs alone are a guide only where these curves flatten.
+    """)
 
 # %% [markdown]
 # ## When does attention become quadratic?
@@ -138,13 +140,13 @@ reached = wins_from(1.9 / slope.dropna().clip(lower=1e-9))
 say(f"""
     From {count(isl)} to {count(2 * isl, "token")} the exponent is **{np.log2(doubling):.2f}**. At
     {count(isl, "token")} the law gives {percent(steps["math"] / steps.sum())} of the time to the pairs. The
-    rest, which is the launch, the tiles and the traffic, grows no faster than the prompt. The law's exponent
+    rest, such as the launch, the tiles and the traffic, grows no faster than the prompt. The law's exponent
     {f"passes 1.9 near {count(round(reached, -2), 'token')}" if reached else "stays below 1.9 in this range"}.
 """)
 if long_isl > curve.index[-1]:
     last = curve.index[-1]
     say(f"""
-        The long prompt is **{number(long_isl / last, 2)} times past the last measurement** on this curve, at
+        The long prompt is **{times(long_isl / last)} the longest that was measured** on this curve,
         {count(last, "token")}, so {duration(found.latency_ms.iloc[-1])} is the law's word and not the
         table's. Two shortcuts would go elsewhere. Carrying on at an exponent of {np.log2(doubling):.2f} gives
         {duration(curve.iloc[-1] * (long_isl / last) ** np.log2(doubling))}. Treating all of the last

@@ -115,6 +115,10 @@ class Chapter:
         found = self.at(**changes)
         return found.measured_ms or found.latency_ms
 
+    def headline(self) -> str:
+        """`time_ms` for a title, which has room only to say whether it is an estimate."""
+        return ("" if self.at().measured_ms else "an estimated ") + duration(self.time_ms())
+
     def quote(self, **changes: Any) -> str:
         """`time_ms` for prose, with where it comes from."""
         found = self.at(**changes)
@@ -152,7 +156,7 @@ class Chapter:
 
     def _wanted(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         labels = {c: changes[c] for c in self.family.text_columns if c in changes}
-        return (self.variant(**labels) if self.shape else {}) | changes
+        return (self.variant(**labels) if self.shape else {}) | dict(changes)
 
 
 def open_chapter(table: Source, family: str, **wanted: Any) -> Chapter:

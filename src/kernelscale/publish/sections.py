@@ -1,7 +1,11 @@
 """The sections that every kernel chapter has. Each computes its facts; the notebook adds what they mean."""
 
+from textwrap import fill
+from typing import Any
+
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
 from kernelscale import plots
 from kernelscale.analysis.baselines import fit_power_law
@@ -26,7 +30,7 @@ def show_source(chapter: Chapter) -> None:
     """Say what the table holds, what was set aside, and whether the shape asked for had to change."""
     stack, latency = chapter.model.stack, chapter.rows.latency
     software = " ".join(text(stack[column]) for column in ("framework", "version") if column in stack)
-    caveat = "That describes the collector of the book's own table. Check that this one timed the same."
+    caveat = "The description above is of the book's own table. Check that this one timed the same thing."
     say(f"""
         The table holds {count(len(latency), "shape")}, timed on the {chapter.gpu}
         {software and f"under {software} "}at {duration(latency.min())} to {duration(latency.max())} a call.
@@ -128,6 +132,19 @@ def show_worked(chapter: Chapter) -> None:
     """)
 
 
+def share_legend(ax: Axes) -> None:
+    """Replace the legends of a figure's panels with this one's, beside them, where it hides no curve."""
+    legend = ax.get_legend()
+    if legend is None:
+        return
+    labels, title = [label.get_text() for label in legend.get_texts()], legend.get_title().get_text()
+    for panel in ax.figure.axes:
+        if own := panel.get_legend():
+            own.remove()
+    handles = [handle for handle in legend.legend_handles if handle]
+    ax.figure.legend(handles, labels, title=fill(title, 12), loc="outside right upper")
+
+
 def law_errors(chapter: Chapter, rows: pd.DataFrame) -> pd.DataFrame:
     """`rows` with `law_ms`, the law without its correction, and its signed relative `law_error`."""
     law_ms = chapter.model.details(rows[list(chapter.shape)]).law_ms
@@ -137,17 +154,20 @@ def law_errors(chapter: Chapter, rows: pd.DataFrame) -> pd.DataFrame:
 def show_failures(chapter: Chapter, x: str, y: str) -> None:
     """Map the law's error over two columns for the shape's kernel, and name its worst row."""
     rows = law_errors(chapter, chapter.kernel_rows)
-    ax = plots.heatmap(rows, x, y, "law_error", kind="error", label="Law's error")
+    ax: Any = plots.heatmap(rows, x, y, "law_error", kind="error", label="Law's error")
     show_figure(
         ax,
         "The law's median error in each cell, in sample and before the correction. In red cells it "
         "predicts too long a time; in blue cells, too short.",
         f"A heat map of the law's error by {x} and {y}.",
     )
+    bias = rows.groupby(x).law_error.median()
+    most = int(np.argmax(bias.abs()))
     worst = rows.iloc[int(np.argmax(np.abs(np.log1p(rows.law_error))))]
     where = listed(code(f"{c}={worst[c]}") for c in chapter.family.number_columns if rows[c].nunique() > 1)
     say(f"""
         The law is more than 20% off on {percent((rows.law_error.abs() > 0.2).mean())} of this kernel's rows.
-        At its worst{where and f", with {where},"} it says {duration(worst.law_ms)} where the table says
+        It leans most at {code(f"{x}={bias.index[most]}")}, where its median error is {percent(bias.iloc[most])}.
+        On its worst row{where and f", with {where},"} it says {duration(worst.law_ms)} where the table says
         {duration(worst.latency)}.
     """)

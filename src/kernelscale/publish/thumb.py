@@ -26,8 +26,10 @@ class Thumb:
     errors: "pd.Series[float]"
 
 
-def fit_thumb(rows: pd.DataFrame, counts: Counts) -> Thumb | None:
+def fit_thumb(rows: pd.DataFrame, counts: Counts, *, overlap: bool = False) -> Thumb | None:
     """Fit latency as a floor plus a price for each count, rounded to two digits. None if rows are too few.
+
+    With `overlap`, the floor hides the work instead of adding to it: the rule is the larger of the two.
 
     >>> rows = pd.DataFrame({"bytes": 2.0 ** np.arange(20, 30)})
     >>> fit_thumb(rows.assign(latency=0.005 + rows.bytes / 3e9), {"bytes": (rows.bytes, "byte")}).formula
@@ -38,25 +40,36 @@ def fit_thumb(rows: pd.DataFrame, counts: Counts) -> Thumb | None:
         return None
     shares = np.column_stack([amount / rows.latency for amount, _ in terms.values()])
     scales = np.maximum(np.median(shares, axis=0), 1e-30)
-    start = np.full(len(terms), 1 / len(terms))
+    start = np.ones(len(terms))
+
+    def over_measured(prices_ms: Any) -> Any:
+        floor, work = shares[:, 0] * prices_ms[0], shares[:, 1:] @ prices_ms[1:]
+        return np.maximum(floor, work) if overlap else floor + work
+
     found = least_squares(
-        lambda x: np.log(shares / scales @ x), start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.1
+        lambda x: np.log(over_measured(x / scales)), start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.1
     )
-    words, fitted = [], np.zeros(len(rows))
-    for (name, (_, unit)), price_ms, share in zip(terms.items(), found.x / scales, shares.T, strict=True):
-        if price_ms * share.max() >= _NEGLIGIBLE:
-            rounded_ms, wording = _rounded(name, unit, price_ms)
-            words.append(wording)
-            fitted += rounded_ms * share
-    return Thumb(" + ".join(words), pd.Series(np.abs(fitted - 1), rows.index))
+    words, prices_ms = {}, found.x / scales
+    for position, (name, (_, unit)) in enumerate(terms.items()):
+        if prices_ms[position] * shares[:, position].max() < _NEGLIGIBLE:
+            prices_ms[position] = 0
+        else:
+            prices_ms[position], words[name] = _rounded(name, unit, prices_ms[position])
+    formula = " + ".join(words.values())
+    if overlap and "" in words and len(words) > 1:
+        formula = f"max({formula.replace(' + ', ', ', 1)})"
+    return Thumb(formula, pd.Series(np.abs(over_measured(prices_ms) - 1), rows.index))
 
 
-def show_thumb(rows: pd.DataFrame, counts: Counts, valid: str, subject: str = "latency") -> None:
+def show_thumb(
+    rows: pd.DataFrame, counts: Counts, valid: str, *, subject: str = "latency", overlap: bool = False
+) -> None:
     """Show the rule for `rows`. `valid` is Markdown that says which rows they are, to follow "for"."""
-    thumb = fit_thumb(rows, counts)
+    thumb = fit_thumb(rows, counts, overlap=overlap)
     if thumb is None:
         say(f"The table has {count(len(rows), 'row')} for {valid}: too few for a rule of thumb.")
         return
+    median, ninth = map(percent, thumb.errors.quantile([0.5, 0.9]))
     say(f"""
         :::{{admonition}} Rule of thumb
         :class: tip
@@ -64,7 +77,7 @@ def show_thumb(rows: pd.DataFrame, counts: Counts, valid: str, subject: str = "l
         **{subject} ≈ {thumb.formula}**
 
         Valid for {valid}. On those {count(len(rows), "row")}, to which it was fitted, its median error is
-        {percent(thumb.errors.median())}, and nine in ten are within {percent(thumb.errors.quantile(0.9))}.
+        {median}, and nine in ten are within {ninth}.
         :::
     """)
 

@@ -1,0 +1,71 @@
+"""Rerun each kernel chapter, with only its table changed, on a made-up GPU."""
+
+import nbformat
+import pytest
+
+import kernelscale as ks
+from kernelscale.publish.run import run_notebook
+
+pytestmark = pytest.mark.e2e
+
+# For each chapter: rows that lack its default shape and one label, what its prose must then say, and the
+# findings of the bundled table that it must not repeat.
+CASES = {
+    "moe": (
+        "num_experts == 160 and moe_dtype != 'fp8' and distribution == 'power_law_1.2' and moe_ep_size <= 8",
+        ["Qwen3-480B", "in place of fp8"],
+        ["Qwen3-235B", "DeepSeek-V3"],
+    ),
+    "mla_bmm": (
+        "num_heads in (4, 32) and bmm_dtype != 'fp8'",
+        ["num_heads = 32 in place of 128", "no shape in both FP8 and 16 bits"],
+        ["FP8 is slower"],
+    ),
+    "mla_decode": (
+        "num_heads <= 32 and kernel_source != 'fa3'",
+        ["num_heads = 32 in place of 128", "no shape under two backends"],
+        ["FA3", "The label is false"],
+    ),
+    "prefill_attention": (
+        "num_heads in (8, 64) and num_key_value_heads == 8 and attn_dtype != 'fp8' and isl <= 4096",
+        ["num_key_value_heads = 8 in place of 2", "32× the longest that was measured"],
+        ["Qwen3-32B", "FP8 arithmetic pays"],
+    ),
+    "mamba2": (
+        "nheads == 16 and kernel_source != 'selective_state_update'",
+        ["nheads = 16 in place of 64", "lacks the state update"],
+        ["Nemotron", "A decode step takes"],
+    ),
+}
+
+
+def prose_of(name, table, folder):
+    table.to_csv(folder / "table.csv", index=False)
+    output = run_notebook(name, folder / "out.ipynb", {"table": "table.csv"}, cwd=folder)
+    outputs = [one for cell in nbformat.read(output, as_version=4).cells for one in cell.get("outputs", [])]
+    assert [one.text for one in outputs if one.get("name") == "stderr"] == []
+    return " ".join(" ".join(one.get("data", {}).get("text/markdown", "") for one in outputs).split())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_chapter_follows_another_gpus_table(name, tmp_path):
+    kept, fresh, stale = CASES[name]
+    bundled = ks.load(name)
+    table = bundled.query(kept).replace("float16", "bfloat16").assign(device="Acme Z1")
+    table["latency"] *= 1.7
+
+    prose = prose_of(name, table, tmp_path)
+
+    stack = f"timed on the Acme Z1 under {table.framework.iloc[0]}"
+    for phrase in [*fresh, stack, f"at {table.latency.min() * 1e3:#.3g} µs to", "peaks are not known"]:
+        assert phrase in prose
+    for phrase in [*stale, bundled.device.iloc[0].removeprefix("NVIDIA "), " nan"]:
+        assert phrase not in prose
+
+
+def test_a_chapter_follows_a_dozen_rows_with_no_labels(tmp_path):
+    table = ks.load("mla_bmm").query("bmm_dtype == 'fp8' and op_name == 'mla_gen_pre'")
+    table = table.sample(12, random_state=0)[["num_tokens", "num_heads", "latency"]]
+    prose = prose_of("mla_bmm", table, tmp_path)
+    assert "holds 12 shapes, timed on the GPU" in prose
+    assert "FP8 is slower" not in prose
