@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from kernelscale.fitting import fit
     from kernelscale.holdouts import held_out, score
     from kernelscale.measurements import work
-    from kernelscale.tables import load
+    from kernelscale.tables import catalogue, load
 
 # Each name is imported on first use, so that a program pays only for the libraries that it needs.
 _MODULES = {
     "Estimate": "estimator",
     "Estimator": "estimator",
     "cached_fit": "cache",
+    "catalogue": "tables",
     "estimate": "cache",
     "fit": "fitting",
     "held_out": "holdouts",
@@ -37,6 +38,7 @@ __all__ = [
     "KernelscaleError",
     "KernelscaleWarning",
     "cached_fit",
+    "catalogue",
     "estimate",
     "fit",
     "held_out",

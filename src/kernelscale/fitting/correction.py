@@ -9,7 +9,8 @@ from kernelscale.fitting.smoothness import LAYERS, Residuals, Smoothness, outlie
 from kernelscale.model.correction import REGIME, Array, Layer, correlation, knot_weights, similarity
 
 MAX_KNOTS = 80
-NEIGHBOURS = 12
+NEIGHBOURS = 14
+MAX_STEPS = 1000  # of the solver; dense tables of 30,000 rows a kernel need about 150
 
 
 class _Covariance:
@@ -18,7 +19,8 @@ class _Covariance:
     def __init__(self, residuals: Residuals, smoothness: Smoothness, layer: int) -> None:
         self.axis, self.lengths = LAYERS[layer][0], smoothness.across[layer]
         if self.axis == REGIME:
-            self.knots, along = np.arange(3.0), np.eye(3)
+            terms = len(residuals.position.parts)
+            self.knots, along = np.arange(float(terms)), np.eye(terms)
         else:
             self.knots = _knots(getattr(residuals.position, self.axis))
             along = correlation(np.abs(self.knots[:, None] - self.knots) / smoothness.along[layer])
@@ -65,7 +67,7 @@ def fit_correction(residuals: Residuals, smoothness: Smoothness) -> tuple[Layer,
         size, lambda v: sum(layer.times(v) for layer in layers) + noise * v, dtype=float
     )
     guide = LinearOperator(size, lambda v: (root @ v) @ root, dtype=float)
-    solved, _ = cg(covariance, residuals.values, atol=3e-4 * len(noise) ** 0.5, maxiter=60, M=guide)
+    solved, _ = cg(covariance, residuals.values, atol=6e-4 * len(noise) ** 0.5, maxiter=MAX_STEPS, M=guide)
     return tuple(Layer(layer.axis, layer.knots, layer.lengths, layer.weights(solved)) for layer in layers)
 
 
@@ -115,8 +117,8 @@ def _local_covariance(
     local = np.zeros(pairs.shape, np.float32)
     for layer, amplitude, length in zip(layers, smoothness.amplitudes, smoothness.along, strict=True):
         if layer.axis == REGIME:
-            shares = np.column_stack(residuals.position.shares).astype(np.float32)[near]
-            along = shares @ shares.transpose(0, 2, 1)
+            parts = np.column_stack(residuals.position.parts).astype(np.float32)[near]
+            along = parts @ parts.transpose(0, 2, 1)
         else:
             place = (getattr(residuals.position, layer.axis) / length).astype(np.float32)[near]
             along = correlation(np.abs(place[:, :, None] - place[:, None, :]))

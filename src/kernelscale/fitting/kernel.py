@@ -79,9 +79,10 @@ class KernelRows:
         support = self.support
         kept = np.sort(np.random.default_rng(0).permutation(len(support.models))[:MAX_CURVES])
         rows = np.isin(support.curve, kept)
-        law_ms, shares = law.latency_and_shares(self.counts)
+        law_ms, *splits = law.latency_and_shares(self.counts)
+        shares, parts = ([share[rows] for share in split] for split in splits)
         load = np.log2(self._join([self.layout.family.load(shape) for shape in self._shapes]))
-        position = Position(octaves(support.size[rows]), load[rows], [share[rows] for share in shares])
+        position = Position(octaves(support.size[rows]), load[rows], shares, parts)
         values = np.log(self.latency_ms / law_ms)[rows]
         return Residuals(values, kept.searchsorted(support.curve[rows]), position, support.coordinates[kept])
 
@@ -89,7 +90,7 @@ class KernelRows:
         """The law with its correction, or alone if there is no `smoothness`."""
         residuals, support = self.residuals(law), self.support
         layers = fit_correction(residuals, smoothness) if smoothness else ()
-        law_ms, shares = law.latency_and_shares(self.counts)
+        law_ms, shares, _ = law.latency_and_shares(self.counts)
         roughness = _roughness(np.log(self.latency_ms / law_ms), support.curve)
         largest_shares = tuple(float(share.max()) for share in shares)
         return KernelModel(

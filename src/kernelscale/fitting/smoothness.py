@@ -92,7 +92,8 @@ class _Block:
         self.places, self.diagonal = first * len(rows) + second, first == second
         points = kernel.coordinates[kernel.curve[rows]].astype(np.float32)
         self.squares = ((points[first] - points[second]) ** 2).T.copy()
-        self.overlap = (self.shares @ self.shares.T).take(self.places).astype(np.float32)
+        parts = np.column_stack(kernel.position.parts)[rows]
+        self.overlap = (parts @ parts.T).take(self.places).astype(np.float32)
         self.steps = np.zeros((len(LAYERS), len(first)), np.float32)
         for layer, (axis, *_) in enumerate(LAYERS):
             if axis != REGIME:

@@ -4,7 +4,16 @@ import pandas as pd
 
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.kernels.base import LAUNCH, Family, Rule, Shape, Term, Work, smooth_max, smooth_min
+from kernelscale.kernels.collectives import CUSTOM_ALLREDUCE, NCCL
+from kernelscale.kernels.decode_attention import DECODE_ATTENTION
+from kernelscale.kernels.gemm import GEMM
 from kernelscale.kernels.mamba2 import MAMBA2
+from kernelscale.kernels.mla_attention import (
+    MLA_DECODE_KERNEL,
+    MLA_DECODE_MODULE,
+    MLA_PREFILL_KERNEL,
+    MLA_PREFILL_MODULE,
+)
 from kernelscale.kernels.mla_bmm import MLA_BMM
 from kernelscale.kernels.mla_decode import MLA_DECODE
 from kernelscale.kernels.moe import MOE
@@ -15,9 +24,11 @@ __all__ = [
     "find_family", "recognise", "register", "smooth_max", "smooth_min",
 ]  # fmt: skip
 
-FAMILIES: dict[str, Family] = {
-    family.name: family for family in (MOE, MLA_DECODE, MLA_BMM, PREFILL_ATTENTION, MAMBA2)
-}
+_BUILT_IN = (
+    MOE, MLA_DECODE, MLA_BMM, PREFILL_ATTENTION, MAMBA2, GEMM, DECODE_ATTENTION, CUSTOM_ALLREDUCE, NCCL,
+    MLA_DECODE_KERNEL, MLA_PREFILL_KERNEL, MLA_DECODE_MODULE, MLA_PREFILL_MODULE,
+)  # fmt: skip
+FAMILIES: dict[str, Family] = {family.name: family for family in _BUILT_IN}
 _RECIPE = 'For another kernel, follow the book\'s recipe "Add a kernel family".'
 
 

@@ -18,10 +18,12 @@ def _counts(s: Shape) -> dict[str, Number]:
     channels, state = inner + 2 * s.n_groups * s.d_state, inner * s.d_state
     tokens = s.batch_size * s.seq_len
     if s.kernel_source == "causal_conv1d_fn":
+        passes = np.maximum(s.seq_len / CONVOLUTION_BLOCK, 1)
         return {
             "launch": 1.0,
+            "chunk_chain": passes,
             "per_sequence": s.batch_size * channels,
-            "passes": s.batch_size * channels * np.maximum(s.seq_len / CONVOLUTION_BLOCK, 1),
+            "passes": s.batch_size * channels * passes,
             "token_traffic": 4 * tokens * channels,
         }
     if _is_decode(s):

@@ -23,6 +23,15 @@ def reach(length: Number, window_size: Number) -> Number:
     return np.minimum(length, window_size + (window_size == 0) * length)
 
 
+def raggedness(heads: Number) -> Number:
+    """2 for a count that is no power of two, which kernels tile and index less evenly; else 1.
+
+    >>> float(raggedness(16)), float(raggedness(24))
+    (1.0, 2.0)
+    """
+    return 2.0 - (np.frexp(heads)[0] == 0.5)
+
+
 def _counts(s: Shape) -> dict[str, Number]:
     seen = reach(s.isl, s.window_size)
     pairs = seen * (seen + 1) / 2 + (s.isl - seen) * seen + s.isl * s.step
@@ -36,7 +45,7 @@ def _counts(s: Shape) -> dict[str, Number]:
         "longest_row": seen * s.head_dim,
         "first_wave": 1.0,
         "math": 4 * heads * s.head_dim * pairs,
-        "tiles": heads * (smooth_max(s.isl / TILE_TOKENS, 1.0) - 1) * s.head_dim / 128,
+        "tiles": heads * (smooth_max(s.isl / TILE_TOKENS, 1.0) - 1),
         "per_head": heads,
     }
 
@@ -69,7 +78,7 @@ PREFILL_ATTENTION = Family(
         Term("first_wave", "overhead", "call", "1", "attention", "latency"),
         Term("longest_row", "overhead", "element", "S·d", "attention", "latency", extra=True),
         Term("math", "compute", "FLOP", "2·B·h·d·S·(S + 1)", "attention", "compute"),
-        Term("tiles", "compute", "tile", "B·h·max(S/256 − 1, 0)·d/128", "attention", "compute", extra=True),
+        Term("tiles", "compute", "tile", "B·h·max(S/256 − 1, 0)", "attention", "compute", extra=True),
         Term("per_head", "overhead", "head", "B·h", "attention", "compute", extra=True),
     ),
     counts=_counts,
@@ -77,6 +86,7 @@ PREFILL_ATTENTION = Family(
     coordinates=lambda s: (
         s.batch_size, s.num_heads, s.batch_size * s.num_heads, s.num_key_value_heads,
         1 + s.num_key_value_heads / s.num_heads, s.head_dim, reach(65536, s.window_size),
+        raggedness(s.num_heads),
     ),
     load=lambda s: s.batch_size * s.num_heads * s.isl,
     matches=lambda table: all_in(table, "op_name", "context_attention") and all_in(table, "step", 0),

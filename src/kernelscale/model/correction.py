@@ -13,15 +13,19 @@ from numpy.typing import NDArray
 from kernelscale.kernels.base import Number
 
 Array = NDArray[Any]
-REGIME = "regime"  # the one axis without knots: its columns are the law's three shares
+REGIME = "regime"  # the one axis without knots: its columns are the law's terms
 
 
 class Position(NamedTuple):
-    """Where shapes lie on the layers' axes. `size` and `load` are in octaves."""
+    """Where shapes lie on the layers' axes. `size` and `load` are in octaves.
+
+    `shares` split the law's latency into overhead, memory and compute, and `parts` split it by term.
+    """
 
     size: Number
     load: Number
     shares: list[Number]
+    parts: list[Number]
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,11 @@ class Layer:
 def knot_weights(axis: str, knots: Array, position: Position) -> list[tuple[Number, Number]]:
     """The knots around each position, with their weights.
 
-    >>> np.round(knot_weights("size", np.array([0, 4]), Position(1, 0, [])), 2).tolist()
+    >>> np.round(knot_weights("size", np.array([0, 4]), Position(1, 0, [], [])), 2).tolist()
     [[0.0, 0.75], [1.0, 0.25]]
     """
     if axis == REGIME:
-        return list(enumerate(position.shares))
+        return list(enumerate(position.parts))
     # Stopping a hair short of the last knot leaves every position a knot on its right.
     place = np.interp(getattr(position, axis), knots, np.arange(len(knots))) * (1 - 1e-15)
     left = place.astype(np.intp)

@@ -74,8 +74,10 @@ class Layout:
 
     def locate(self, law: Law, shape: Shape) -> tuple[Number, Position]:
         """The law's latency in milliseconds, and the shape's position on the correction's axes."""
-        law_ms, shares = law.latency_and_shares(self.family.counts(shape))
-        return law_ms, Position(octaves(self.family.size_of(shape)), np.log2(self.family.load(shape)), shares)
+        law_ms, *shares = law.latency_and_shares(self.family.counts(shape))
+        return law_ms, Position(
+            octaves(self.family.size_of(shape)), np.log2(self.family.load(shape)), *shares
+        )
 
 
 def number_rows(columns: Sequence[Array], rows: int) -> tuple[Array, Array]:

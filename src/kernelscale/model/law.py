@@ -58,11 +58,12 @@ class Law:
         """The law's latency for these counts."""
         return sum(self.contributions_ms(counts))
 
-    def latency_and_shares(self, counts: Mapping[str, Number]) -> tuple[Number, list[Number]]:
-        """The latency in milliseconds, and the shares of it that are overhead, memory and compute."""
-        parts = self.contributions_ms(counts)
-        latency_ms = sum(parts)
+    def latency_and_shares(self, counts: Mapping[str, Number]) -> tuple[Number, list[Number], list[Number]]:
+        """The latency in milliseconds, its shares by bound (overhead, memory, compute), and those by term."""
+        parts_ms = self.contributions_ms(counts)
+        latency_ms = sum(parts_ms)
+        parts = [part_ms / latency_ms for part_ms in parts_ms]
         by_bound = dict.fromkeys(BOUNDS, 0.0 * latency_ms)
         for term, part in zip(self.terms, parts, strict=True):
             by_bound[term.bound] = by_bound[term.bound] + part
-        return latency_ms, [part / latency_ms for part in by_bound.values()]
+        return latency_ms, list(by_bound.values()), parts

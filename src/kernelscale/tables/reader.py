@@ -10,6 +10,7 @@ from kernelscale.errors import KernelscaleError, KernelscaleWarning
 from kernelscale.files import PathLike
 from kernelscale.kernels import Family, find_family, recognise
 from kernelscale.tables.binary import parquet_frame, workbook_rows
+from kernelscale.tables.collection import find_entry, is_name
 from kernelscale.tables.columns import name_columns, type_columns
 from kernelscale.tables.header import fill
 from kernelscale.tables.names import LATENCY_EXPONENTS, Names
@@ -18,15 +19,19 @@ from kernelscale.tables.sources import Source, parts, stored_bytes, unpacked
 from kernelscale.tables.text import text_rows
 
 
-def load(source: Source, *, family: str | Family | None = None) -> pd.DataFrame:
+def load(
+    source: Source, *, family: str | Family | None = None, folder: PathLike | None = None
+) -> pd.DataFrame:
     """Read a table of measurements, with upstream's column names and `latency` in milliseconds.
 
     Rows whose latency is zero, negative, infinite or empty are kept, and named in one warning.
 
     Args:
-        source: A bundled name, the path of a CSV, xlsx or Parquet file (gzipped or not), a DataFrame,
-            or a list of these. A single DataFrame keeps its index, and is never changed.
+        source: A bundled name, a name in the `catalogue` such as "h200_sxm/vllm/0.24.0/gemm", the path of a
+            CSV, xlsx or Parquet file (gzipped or not), a DataFrame, or a list of these.
+            A single DataFrame keeps its index, and is never changed.
         family: The kernel family, where the columns do not settle it. It is kept in `attrs["family"]`.
+        folder: The collection in which names are looked up, if not the installed one.
 
     >>> load("mla_bmm").shape
     (848, 9)
@@ -36,7 +41,7 @@ def load(source: Source, *, family: str | Family | None = None) -> pd.DataFrame:
     """
     named = None if family is None else find_family(family)
     names = Names(named)
-    sheets = [_open(part, names) for part in parts(source)]
+    sheets = [_open_named(str(p), names, folder) if is_name(p) else _open(p, names) for p in parts(source)]
     recorded = named or next((s.frame.attrs["family"] for s in sheets if s.frame.attrs.get("family")), None)
     families = [
         _type_table(sheet, names, named or sheet.frame.attrs.get("family") or recorded) for sheet in sheets
@@ -61,12 +66,28 @@ def read_shapes(source: Source) -> pd.DataFrame:
     {'num_tokens': [300]}
     """
     names = Names()
-    sheets = [_open(part, names) for part in parts(source)]
+    sheets = [_open_named(str(p), names, folder) if is_name(p) else _open(p, names) for p in parts(source)]
     for sheet in sheets:
         type_columns(sheet, names, _least_values(names.families), latency=False)
     frame = _join(sheets, names, names.families)
     _warn(sheets)
     return frame
+
+
+def _open_named(name: str, names: Names, folder: PathLike | None) -> Sheet:
+    """A name picks one GPU and version, but a few of upstream's files also hold rows from another."""
+    entry = find_entry(name, folder)
+    sheet = _open(entry.path, names)
+    sheet.name = entry.name
+    for column in ("device", "version"):
+        if column in sheet.frame and (values := sheet.frame[column]).nunique() > 1:
+            kept = entry.version if (values == entry.version).any() else values.mode()[0]
+            sheet.notes.append(
+                f"{entry.name}: {(values != kept).sum():,} rows with another {column} than {kept!r} "
+                "were left out. To get them too, load the file by its path."
+            )
+            sheet.frame = sheet.frame[values == kept]
+    return sheet
 
 
 def _open(part: PathLike | pd.DataFrame, names: Names) -> Sheet:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import PathLike, resource
+from kernelscale.tables.collection import find_entry, is_name
 
 Source = PathLike | pd.DataFrame | Sequence[PathLike | pd.DataFrame]
 
@@ -59,11 +60,19 @@ def parts(source: Source) -> list[PathLike | pd.DataFrame]:
     return found
 
 
+def locate(source: PathLike) -> Path:
+    """The file behind a bundled name, a name in the collection, or a path."""
+    if isinstance(source, str) and source in BUNDLED:
+        return resource("data") / BUNDLED[source]
+    if is_name(source):
+        return find_entry(str(source)).path
+    return Path(os.path.expanduser(source))  # noqa: PTH111
+
+
 def stored_bytes(source: PathLike) -> bytes:
     """The bytes of a bundled table or a file, as they are on disk."""
     name = os.fspath(source)
-    bundled = isinstance(source, str) and source in BUNDLED
-    path = resource("data") / BUNDLED[name] if bundled else Path(os.path.expanduser(name))  # noqa: PTH111
+    path = locate(source)
     try:
         if path.is_dir():
             raise KernelscaleError(f"{name!r} is a folder. Name a file in it, or give a list of files.")
@@ -108,7 +117,7 @@ def checksum(source: Source) -> str:
     digest = hashlib.sha256()
     for part in parts(source):
         content = _frame_bytes(part) if isinstance(part, pd.DataFrame) else stored_bytes(part)
-        digest.update(hashlib.sha256(content).digest())
+        digest.update(hashlib.sha256(content).digest() + b"named" * is_name(part))  # a name also picks rows
     return digest.hexdigest()
 
 

@@ -1,0 +1,67 @@
+"""Communication between GPUs: a framework's own all-reduce, and NCCL's four collectives."""
+
+from dataclasses import replace
+
+from kernelscale.dtypes import precision
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_min
+
+# A collective spreads over more of the GPU's cores as the message grows, up to about this size.
+RAMP_BYTES = 2**24
+ONE_PASS = ("all_gather", "reduce_scatter", "alltoall")  # an all-reduce is a scatter and then a gather
+
+
+def _buffer_bytes(s: Shape) -> Number:
+    return s.message_size * precision(getattr(s, "nccl_dtype", None) or s.allreduce_dtype).stored_bytes
+
+
+def _counts(s: Shape) -> dict[str, Number]:
+    passes = 1 if s.op_name in ONE_PASS else 2
+    sent = passes * _buffer_bytes(s) * (s.num_gpus - 1) / s.num_gpus
+    return {
+        "launch": 1.0,
+        "first_wave": 1.0,
+        "hops": s.num_gpus - 1,
+        "ramp": smooth_min(sent, RAMP_BYTES) ** 0.5,
+        "link_traffic": sent,
+        "buffer_traffic": 2 * _buffer_bytes(s),
+    }
+
+
+NCCL = Family(
+    name="nccl",
+    title="NCCL collective",
+    labels=("op_name", "kernel_source", "nccl_dtype"),
+    dimensions=("message_size", "num_gpus"),
+    sizes=("message_size",),
+    architecture=("num_gpus",),
+    dtype="nccl_dtype",
+    rules=(Rule(("num_gpus",), lambda s: s.num_gpus >= 2, "a collective needs at least 2 GPUs"),),
+    symbols=(
+        "n = message_size in bytes, p = num_gpus, "
+        "L = 2·n·(p − 1)/p bytes sent by each GPU in an all-reduce, and half that in the other collectives"
+    ),
+    terms=(
+        LAUNCH,
+        Term("first_wave", "overhead", "call", "1", "transfer", "latency"),
+        Term("hops", "overhead", "peer", "p − 1", "transfer", "latency", extra=True),
+        Term("ramp", "overhead", "step", "√min(L, 2²⁴)", "transfer", "link", extra=True),
+        Term("link_traffic", "memory", "link byte", "L", "transfer", "link"),
+        Term("buffer_traffic", "memory", "byte", "2·n", "transfer", "link", extra=True),
+    ),
+    counts=_counts,
+    work=lambda s: Work(s.message_size * (s.num_gpus - 1) / s.num_gpus, _buffer_bytes(s)),
+    coordinates=lambda s: (s.num_gpus,),
+    load=lambda s: s.message_size * s.num_gpus,
+    matches=lambda table: "allreduce_dtype" not in table,
+)
+
+CUSTOM_ALLREDUCE = replace(
+    NCCL,
+    name="custom_allreduce",
+    title="custom all-reduce",
+    labels=("op_name", "kernel_source", "backend", "allreduce_dtype"),
+    dtype="allreduce_dtype",
+    ignored=("implementation",),
+    symbols="n = message_size in bytes, p = num_gpus, L = 2·n·(p − 1)/p bytes sent by each GPU",
+    matches=lambda table: "allreduce_dtype" in table,
+)

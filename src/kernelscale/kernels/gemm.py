@@ -1,0 +1,63 @@
+"""A linear layer: m tokens times a k by n weight matrix, with the input's quantisation where there is any."""
+
+import numpy as np
+
+from kernelscale.dtypes import precision
+from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, smooth_max
+
+TILE = 128
+
+
+def padded_rows(m: Number) -> Number:
+    """Rows rounded up to whole tiles. Above 1,000 rows, each step is spread over a few rows.
+
+    >>> [float(padded_rows(m)) for m in (128, 129, 1024, 1025, 1030)]
+    [128.0, 256.0, 1024.0, 1049.6, 1152.0]
+    """
+    full = (m - 1) // TILE * TILE
+    return full + np.minimum((m - full) * (full / 40 + TILE * (full < 1000)), TILE)
+
+
+def _counts(s: Shape) -> dict[str, Number]:
+    rows, columns = padded_rows(s.m), smooth_max(s.n, TILE)
+    return {
+        "launch": 1.0,
+        "input_pass": 2 * s.m * s.k,
+        "first_wave": 1.0,
+        "depth": s.k,
+        "weight_traffic": s.n * s.k * precision(s.gemm_dtype).stored_bytes,
+        "token_traffic": 2 * s.m * (s.k + s.n),
+        "math": 2 * rows * columns * s.k,
+        "write_back": 2 * s.m * s.n,
+    }
+
+
+def _work(s: Shape) -> Work:
+    counts = _counts(s)
+    return Work(2 * s.m * s.n * s.k, counts["weight_traffic"] + counts["token_traffic"])
+
+
+GEMM = Family(
+    name="gemm",
+    title="matrix product (GEMM)",
+    labels=("kernel_source", "gemm_dtype"),
+    dimensions=("m", "n", "k"),
+    sizes=("m",),
+    architecture=("n",),
+    dtype="gemm_dtype",
+    symbols="m tokens, k inputs, n outputs, w = bytes per weight, M = m rounded up to whole tiles of 128",
+    terms=(
+        LAUNCH,
+        Term("input_pass", "memory", "byte", "2·m·k", extra=True),
+        Term("first_wave", "overhead", "call", "1", "product", "latency"),
+        Term("depth", "overhead", "column", "k", "product", "latency", extra=True),
+        Term("weight_traffic", "memory", "byte", "n·k·w", "product", "memory"),
+        Term("token_traffic", "memory", "byte", "2·m·(k + n)", "product", "memory"),
+        Term("math", "compute", "FLOP", "2·M·max(n, 128)·k", "product", "compute"),
+        Term("write_back", "memory", "byte", "2·m·n", "product", "compute", extra=True),
+    ),
+    counts=_counts,
+    work=_work,
+    coordinates=lambda s: (s.n, s.k, s.n * s.k),
+    load=lambda s: padded_rows(s.m) * s.n,
+)

@@ -1,0 +1,178 @@
+"""The public collection of tables: find its folder, list its files, and look one up by name.
+
+A table's name is `gpu/framework/version/family`, or `gpu/framework/family` for the newest version. Only
+data files are read; none of upstream's code is imported.
+"""
+
+import os
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.files import PathLike
+
+FOLDER_VARIABLE = "KERNELSCALE_UPSTREAM"
+# Upstream's file names, without `_perf` and the suffix, and the families that they hold.
+KINDS = {
+    "moe": "moe",
+    "wideep_generation_mla": "mla_decode",
+    "mla_bmm": "mla_bmm",
+    "context_attention": "prefill_attention",
+    "mamba2": "mamba2",
+    "gemm": "gemm",
+    "generation_attention": "decode_attention",
+    "custom_allreduce": "custom_allreduce",
+    "nccl": "nccl",
+    "generation_mla": "mla_decode_kernel",
+    "context_mla": "mla_prefill_kernel",
+    "mla_generation_module": "mla_decode_module",
+    "mla_context_module": "mla_prefill_module",
+}
+# Where the tables lie in a new or an old checkout, an unzipped wheel, and the folders inside these.
+_DATA_FOLDERS = (
+    "aic-core/src/aiconfigurator_core/systems/data",
+    "src/aiconfigurator/systems/data",
+    "aiconfigurator_core/systems/data",
+    "systems/data",
+    "data",
+    ".",
+)
+_FILE_NAME = re.compile(r"(\w+)_perf\.(?:parquet|txt|csv)(?:\.gz)?")
+_WAY_OUT = (
+    "Install the extra with pip install '.[upstream]' in a checkout of kernelscale, "
+    f"or set {FOLDER_VARIABLE} to a copy of AIConfigurator's repository or wheel."
+)
+
+
+class Entry(NamedTuple):
+    """One measured table of the collection."""
+
+    gpu: str
+    framework: str
+    version: str
+    family: str
+    path: Path
+
+    @property
+    def name(self) -> str:
+        """What `load` and the commands take."""
+        return "/".join(self[:4])
+
+
+def has_collection() -> bool:
+    """Whether a collection is installed, or named by `$KERNELSCALE_UPSTREAM`."""
+    return _default_folder() is not None
+
+
+def data_folder(folder: PathLike | None = None) -> Path:
+    """The folder with one subfolder per GPU: under `folder`, `$KERNELSCALE_UPSTREAM` or the extra."""
+    chosen = _default_folder() if folder is None else folder
+    if chosen is None:
+        raise KernelscaleError(f"The collection of tables is not installed. {_WAY_OUT}")
+    for inside in _DATA_FOLDERS:
+        data = Path(chosen).expanduser() / inside
+        if any(next(data.glob("*/" * depth + "*_perf.*"), None) for depth in (4, 3)):
+            return data
+    raise KernelscaleError(
+        f"{os.fspath(chosen)} holds no tables laid out as GPU/framework/version/kind_perf.txt. {_WAY_OUT}"
+    )
+
+
+def entries(folder: PathLike | None = None, gpu: str = "*") -> list[Entry]:
+    """Every table of a known family, oldest version first. A borrowed table has no file, so it is not one."""
+    data, found = data_folder(folder), {}
+    # Where a table is there in two formats, Parquet sorts last and wins.
+    paths = [path for depth in (2, 3) for path in data.glob(f"{gpu}/{'*/' * depth}*_perf.*")]
+    for path in sorted(paths, key=lambda path: (path.suffix == ".parquet", path)):
+        kind = _FILE_NAME.fullmatch(path.name)
+        if kind and kind[1] in KINDS and not (path.parent / "INCOMPLETE.txt").exists():
+            system, *_, framework, version, _ = path.relative_to(data).parts
+            entry = Entry(system, framework, version, KINDS[kind[1]], path)
+            found[entry.name] = entry
+    return sorted(found.values(), key=lambda e: (e.gpu, e.framework, version_order(e.version), e.family))
+
+
+def catalogue(folder: PathLike | None = None) -> pd.DataFrame:
+    """List the collection: each table's `gpu`, `framework`, `version`, `family`, `rows` and `name`.
+
+    `load`, `fit` and the commands take a `name` in place of a path. Tables that upstream borrows from another
+    version are not measurements, and are not listed. `folder` may be in upstream's old or new layout.
+
+    >>> catalogue("no-such-folder")
+    Traceback (most recent call last):
+    kernelscale.errors.KernelscaleError: no-such-folder holds no tables laid out as ...
+    """
+    rows = [(*entry[:4], _count_rows(entry.path), entry.name) for entry in entries(folder)]
+    return pd.DataFrame(rows, columns=["gpu", "framework", "version", "family", "rows", "name"])
+
+
+def is_name(source: object) -> bool:
+    """Whether text has the form of a name in the collection, and is not the path of a file.
+
+    >>> is_name("h200_sxm/vllm/0.24.0/gemm"), is_name("runs/h200/gemm.csv")
+    (True, False)
+    """
+    return (
+        isinstance(source, str)
+        and re.fullmatch(r"\w[\w-]*/[\w-]+(/[\w.+-]+)?/\w+", source) is not None
+        and not os.path.lexists(source)
+    )
+
+
+def find_entry(name: str, folder: PathLike | None = None) -> Entry:
+    """The table of this name. A near miss is refused with what does exist."""
+    gpu, framework, *version, family = name.lower().split("/")
+    matching = entries(folder, gpu) or entries(folder)
+    settled: list[str] = []
+    wanted = [("gpu", gpu), ("framework", framework), ("family", KINDS.get(family, family))]
+    for field, value in wanted + [("version", value) for value in version]:
+        present = dict.fromkeys(getattr(entry, field).lower() for entry in matching)
+        if value not in present:
+            context = f" for {', '.join(settled)}" if settled else ""
+            borrowed = _borrowed(matching[0], value) if field == "version" else ""
+            raise KernelscaleError(
+                f"{name!r} is no file, and the collection has no {field} {value!r}{context}. "
+                f"{borrowed}{choices(value, present)}"
+            )
+        matching = [entry for entry in matching if getattr(entry, field).lower() == value]
+        settled.append(value)
+    return matching[-1]
+
+
+def version_order(version: str) -> tuple[float, ...]:
+    """A key that sorts versions from old to new.
+
+    >>> sorted(["1.3.0", "1.3.0rc20", "0.5.14", "0.5.6.post2"], key=version_order)
+    ['0.5.6.post2', '0.5.14', '1.3.0rc20', '1.3.0']
+    """
+    pieces = re.findall(r"\d+|rc|dev", version)
+    return (*(float(piece) if piece.isdigit() else -1 for piece in pieces), -0.5)
+
+
+def _default_folder() -> PathLike | None:
+    package = find_spec("aiconfigurator_core")  # finds the package without running it
+    installed = next(iter(package.submodule_search_locations or []), None) if package else None
+    return os.environ.get(FOLDER_VARIABLE) or installed
+
+
+def _borrowed(sibling: Entry, version: str) -> str:
+    note = sibling.path.parents[1] / version / "reuse.yaml"
+    if note.is_file() and sibling.path.name.partition(".")[0] in note.read_text(encoding="utf-8").split():
+        return "Upstream borrows that table from another version, so it was never measured. "
+    return ""
+
+
+def _count_rows(path: Path) -> int:
+    """0 for a file without readable rows, such as a Git LFS pointer; loading it says why."""
+    import pyarrow.parquet
+
+    try:
+        if path.suffix == ".parquet":
+            return int(pyarrow.parquet.read_metadata(path).num_rows)
+        return len(pd.read_csv(path, usecols=["latency"], dtype=str))
+    except (OSError, ValueError):
+        return 0
