@@ -46,5 +46,5 @@ pin:  ## Rewrite constraints.txt with the newest versions; on 3.11, so that the 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[book,test]'
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[book,test,upstream]'
 	touch $@

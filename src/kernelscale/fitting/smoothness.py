@@ -21,7 +21,7 @@ LAYERS = (
 PRIOR_SPREADS = (0.6, 0.9, 0.42, 0.6)  # in the logarithms of the fields of `Smoothness`
 BLOCKS, BLOCK_ROWS = 10, 128
 # Jitter only ever adds time, so a slow row is doubted sooner than a fast one. In standard deviations.
-SLOW_OUTLIER, FAST_OUTLIER = 1.5, 4.0
+SLOW_OUTLIER, FAST_OUTLIER, WILD_OUTLIER = 1.5, 4.0, 15.0
 NOISE_FLOOR = 0.003
 
 
@@ -67,11 +67,12 @@ def learn_smoothness(kernels: list[Residuals]) -> Smoothness:
         return (sum(losses) + pull @ pull / 2) / 20, (sum(gradients) + pull / spread) / 20
 
     logs, bounds = centre, np.column_stack([centre - 4, centre + 5])
-    for steps in (12, 25):
+    # The first round doubts only wild rows, since the table may be far noisier than the prior says.
+    for steps, leniency in ((12, WILD_OUTLIER / SLOW_OUTLIER), (25, 1.0)):
+        for block in blocks:
+            block.discount_outliers(_unpack(logs), leniency)
         options = {"maxfun": steps, "ftol": 1e-4}
         logs = minimize(objective, logs, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
-        for block in blocks:
-            block.discount_outliers(_unpack(logs))
     return _unpack(logs)
 
 
@@ -115,11 +116,13 @@ class _Block:
         ]
         return (solved @ self.values + log_determinant) / 2, np.concatenate(gradient)
 
-    def discount_outliers(self, smoothness: Smoothness) -> None:
+    def discount_outliers(self, smoothness: Smoothness, leniency: float) -> None:
         """Keep a few wild rows from passing for noise in all of them."""
         inverse, _ = self._invert(self._layers(smoothness)[2], smoothness)
         variance = 1 / np.diag(inverse)
-        self.extra_noise = outlier_variance(inverse @ self.values * variance, variance - self.extra_noise)
+        self.extra_noise = outlier_variance(
+            inverse @ self.values * variance, (variance - self.extra_noise) * leniency**2
+        )
 
     def _layers(self, smoothness: Smoothness) -> tuple[Array, Array, Array]:
         amplitudes, across, along = (part.astype(np.float32) for part in smoothness[:3])

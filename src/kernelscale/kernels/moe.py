@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_max
 
 
 class Routing(NamedTuple):
@@ -55,9 +55,14 @@ def routing(s: Shape) -> Routing:
     variance = mass * square / mean**2 - 1  # of an expert's popularity, relative to the mean
     spread = ((variance + 1 / (1 + per_expert) ** 2 / per_expert) / local_experts) ** 0.5
     luckiest = (1.6 * np.log(ranks) + 0.64) ** 0.5 * (1 - 1 / ranks) - 0.2 * (1 - 1 / ranks)
-    imbalance = (1 + luckiest * spread / 2) ** 2
-    assignments = np.maximum(total / ranks * np.minimum(imbalance, ranks), 1.0)
-    share_touched = 1 - (1 + 1.5 * assignments / local_experts * variance) ** (-1 / variance)
+    excess = luckiest * spread * (1 + luckiest * spread / 5)
+    room = ranks - 1 + 1e-9  # a rank gets at most everything
+    assignments = np.maximum(total / ranks * (1 + (ranks - 1) * -np.expm1(-excess / room)), 1.0)
+    # An expert is touched if it is popular enough for its count to round up to one.
+    least_popular = smooth_max(0.5 * mean / mass * local_experts / assignments, 1.0)
+    rounded_up = 1 - _moment(0, skew, least_popular) / mass
+    # What rounding leaves over is handed out one each.
+    share_touched = np.maximum(rounded_up, assignments / (local_experts + 4 * assignments))
     touched = np.minimum(1 + (local_experts - 1) * share_touched, assignments)
     # When even the most popular expert's count rounds to zero, some collectors hand every
     # assignment to the first rank.

@@ -66,7 +66,7 @@ def read_shapes(source: Source) -> pd.DataFrame:
     {'num_tokens': [300]}
     """
     names = Names()
-    sheets = [_open_named(str(p), names, folder) if is_name(p) else _open(p, names) for p in parts(source)]
+    sheets = [_open(part, names) for part in parts(source)]
     for sheet in sheets:
         type_columns(sheet, names, _least_values(names.families), latency=False)
     frame = _join(sheets, names, names.families)
