@@ -15,6 +15,11 @@ parts:
   - caption: How far to trust an estimate
     chapters:
       - file: notebooks/accuracy
+      - file: notebooks/audit
+      - file: notebooks/plan
+  - caption: Recipes
+    chapters:
+      - file: notebooks/your_measurements
   - caption: Reference
     chapters:
       - file: book/reference/tables
