@@ -167,7 +167,7 @@ def show_failures(chapter: Chapter, x: str, y: str) -> None:
     where = listed(code(f"{c}={worst[c]}") for c in chapter.family.number_columns if rows[c].nunique() > 1)
     say(f"""
         The law is more than 20% off on {percent((rows.law_error.abs() > 0.2).mean())} of this kernel's rows.
-        It leans most at {code(f"{x}={bias.index[most]}")}, where its median error is {percent(bias.iloc[most])}.
-        On its worst row{where and f", with {where},"} it says {duration(worst.law_ms)} where the table says
-        {duration(worst.latency)}.
+        It leans most at {code(f"{x}={bias.index[most]}")}, where its median error is
+        {percent(bias.iloc[most])}. On its worst row{where and f", with {where},"} it says
+        {duration(worst.law_ms)} where the table says {duration(worst.latency)}.
     """)
