@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kernelscale.errors import KernelscaleError, KernelscaleWarning
 
 if TYPE_CHECKING:
+    from kernelscale.analysis.plan import plan
     from kernelscale.cache import cached_fit, estimate
     from kernelscale.estimator import Estimate, Estimator
     from kernelscale.fitting import fit
@@ -28,6 +29,7 @@ _MODULES = {
     "fit": "fitting",
     "held_out": "holdouts",
     "load": "tables",
+    "plan": "analysis.plan",
     "score": "holdouts",
     "work": "measurements",
 }
@@ -43,6 +45,7 @@ __all__ = [
     "fit",
     "held_out",
     "load",
+    "plan",
     "score",
     "work",
 ]

@@ -1,0 +1,132 @@
+"""Choose the shapes that are most worth measuring."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from threadpoolctl import threadpool_limits
+
+from kernelscale.analysis.plan_belief import beliefs
+from kernelscale.analysis.plan_search import search
+from kernelscale.devices import find_device
+from kernelscale.dtypes import canonical
+from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.kernels import Family, recognise
+from kernelscale.measurements import UNSPECIFIED, prepare, shape_columns
+from kernelscale.tables import Source, load, read_shapes
+from kernelscale.tables.collection import is_name
+from kernelscale.tables.names import LATENCY_EXPONENTS
+
+
+def plan(
+    shapes: Source,
+    budget: int = 200,
+    *,
+    measured: Source | None = None,
+    family: str | None = None,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The rows of `shapes` that are most worth measuring, best first, with their index.
+
+    Each row is the one expected to cut the error of `fit` most, averaged over all of `shapes`, given the
+    rows before it. No shape is chosen twice, so a budget above the candidates returns each of them once.
+
+    Args:
+        shapes: The candidates: a DataFrame, a path or a table's name. Latencies in it play no part.
+        budget: How many rows to choose.
+        measured: The table so far. Its shapes are not chosen again, and its latencies show where the
+            estimator is weak.
+        family: The kernel family, where the columns do not settle it.
+        seed: Settles ties, and which candidates are weighed when there are very many.
+
+    >>> chosen = plan("mla_bmm", budget=40)
+    >>> len(chosen), chosen.index.is_unique, chosen.bmm_dtype.nunique()
+    (40, True, 2)
+    """
+    check_count("budget", budget, least=1)
+    check_count("seed", seed, least=0)
+    given, typed = _read(shapes, family)
+    known = None
+    if measured is not None and not (isinstance(measured, pd.DataFrame) and len(measured) == 0):
+        known = prepare(measured, family)
+    kind = known.family if known else recognise(typed, family)
+    if missing := [
+        column for column in kind.dimensions if column not in typed and column not in kind.derived
+    ]:
+        raise KernelscaleError(
+            f"The candidates lack {', '.join(missing)}, which a {kind.name} shape needs. Add what is missing."
+        )
+    if known and not family and _other_family(typed, kind):
+        raise KernelscaleError(
+            f"The candidates are {recognise(typed).name} shapes, but the measurements are of {kind.name}. "
+            "Plan each family on its own."
+        )
+    rows = shape_columns(_spelt_as(known.rows, typed, kind) if known else typed, kind)
+    rows = rows.assign(latency=np.nan, place=np.arange(len(rows)))
+    if known:
+        rows = pd.concat([known.rows.assign(place=-1), rows])
+    columns = list(kind.text_columns + kind.number_columns)
+    # Sorting makes the choice independent of the order of the rows.
+    rows = rows.drop_duplicates(columns).sort_values(columns, ignore_index=True)
+    if not (rows.place >= 0).any():
+        return given.iloc[:0]
+    device = find_device(known.stack.get("device", "")) if known else None
+    with threadpool_limits(1):
+        found = beliefs(kind, rows, device)
+        chosen = search(found, budget, np.random.default_rng(seed))
+    if untouched := sum(not (b.measured.any() or np.isin(b.rows, chosen).any()) for b in found):
+        warnings.warn(
+            f"A budget of {budget:,} leaves {untouched:,} of {len(found):,} kernels without a measurement, "
+            "so a fit cannot answer for them. Raise the budget, or plan for fewer dtypes and backends.",
+            KernelscaleWarning,
+            stacklevel=2,
+        )
+    return given.iloc[rows.place.to_numpy()[chosen]]
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    """Refuse what is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise KernelscaleError(f"{name}={value!r} is not a count. Use a whole number, {least} or more.")
+
+
+def _read(shapes: Source, family: str | None) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The candidates as they will be returned, and their typed columns without any latency."""
+    if isinstance(shapes, pd.DataFrame):
+        given = shapes
+    else:
+        given = load(shapes, family=family) if is_name(shapes) else read_shapes(shapes)
+    return given, read_shapes(given.drop(columns=list(LATENCY_EXPONENTS), errors="ignore"))
+
+
+def _other_family(shapes: pd.DataFrame, family: Family) -> bool:
+    try:
+        return recognise(shapes) is not family
+    except KernelscaleError:  # the columns alone do not say, so the measurements do
+        return False
+
+
+def _spelt_as(measured: pd.DataFrame, shapes: pd.DataFrame, family: Family) -> pd.DataFrame:
+    """Give the candidates the measurements' labels, so that a measured shape is known as one."""
+    for column in family.text_columns:
+        present = sorted(measured[column].unique())
+        if column not in shapes:
+            if len(present) > 1:
+                raise KernelscaleError(
+                    f"The candidates lack {column}, for which the measurements have {', '.join(present)}. "
+                    "Add the column, or keep the measurements of one value."
+                )
+            shapes = shapes.assign(**{column: present[0]})
+        elif present == [UNSPECIFIED]:
+            if shapes[column].nunique() > 1:
+                raise KernelscaleError(
+                    f"The measurements lack {column}, for which the candidates have several values. "
+                    "Add the column to the measurements."
+                )
+            shapes = shapes.drop(columns=column)
+        else:
+            spelling = {canonical(label): label for label in present}
+            others = set(shapes[column].unique()) - set(present)
+            renamed = {label: spelling.get(canonical(str(label)), label) for label in others}
+            shapes = shapes.assign(**{column: shapes[column].replace(renamed)})
+    return shapes
