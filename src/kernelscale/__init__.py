@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from kernelscale.errors import KernelscaleError, KernelscaleWarning
 
 if TYPE_CHECKING:
+    from kernelscale.analysis.audit import audit
+    from kernelscale.analysis.compare import compare
     from kernelscale.analysis.plan import plan
     from kernelscale.cache import cached_fit, estimate
     from kernelscale.estimator import Estimate, Estimator
@@ -23,8 +25,10 @@ if TYPE_CHECKING:
 _MODULES = {
     "Estimate": "estimator",
     "Estimator": "estimator",
+    "audit": "analysis.audit",
     "cached_fit": "cache",
     "catalogue": "tables",
+    "compare": "analysis.compare",
     "estimate": "cache",
     "fit": "fitting",
     "held_out": "holdouts",
@@ -39,8 +43,10 @@ __all__ = [
     "Estimator",
     "KernelscaleError",
     "KernelscaleWarning",
+    "audit",
     "cached_fit",
     "catalogue",
+    "compare",
     "estimate",
     "fit",
     "held_out",

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from kernelscale.cli import estimate, fit, run
+from kernelscale.cli import audit, compare, estimate, fit, run
 from kernelscale.cli.common import tell
 from kernelscale.errors import KernelscaleError
 
@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 app.command()(estimate.estimate)
 app.command()(fit.fit)
+app.command()(audit.audit)
+app.command()(compare.compare)
 app.command(cls=run.RunCommand)(run.run)
 
 

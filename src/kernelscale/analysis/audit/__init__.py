@@ -1,0 +1,181 @@
+"""Can this table be trusted? The audit flags rows, and never changes or deletes one.
+
+`audit` lists the findings. `examine` also gives them grouped for a person, and the table's noise.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.analysis.audit.checks import Sweep, note
+from kernelscale.kernels import Family, recognise
+from kernelscale.measurements import STACK_COLUMNS, UNSPECIFIED, select, shape_columns
+from kernelscale.tables import Source, load
+
+__all__ = ["CHECKS", "SEVERITIES", "Audit", "audit", "examine"]
+
+SEVERITIES = ("error", "warning", "note")
+# Each check's severity and meaning, in the order in which findings are listed.
+CHECKS = {
+    "invalid": ("error", "The latency is zero, negative, infinite or empty."),
+    "impossible": ("error", "Faster than the GPU's peak arithmetic, memory or link allows."),
+    "duplicate": ("warning", "The same shape was measured again, with another result."),
+    "outlier": ("warning", "Far from its neighbours, which agree with each other."),
+    "fall": ("warning", "Much faster than the next smaller shape."),
+    "hole": ("note", "A shape is missing from the middle or the start of a sweep."),
+    "stacks": ("note", "The table mixes GPUs, frameworks or versions."),
+    "repeats": ("note", "Shapes were measured again, with the same result."),
+    "skipped": ("note", "A check could not run."),
+}
+
+
+@dataclass(frozen=True)
+class Audit:
+    """All that an audit found. Print it for a short account.
+
+    Attributes:
+        family: The table's kernel family.
+        findings: What `audit` returns.
+        noise: A row for each `stack`, with its number of `rows`. `scatter` and `scatter_95` are the median
+            and the 95th percentile of how far a latency lies from what its neighbours suggest, as a
+            fraction, over the `judged` shapes that lie between two others. They include the kernel's own
+            bumps. `repeat_spread` is the median gap between the slowest and the fastest run of the
+            `repeated` shapes.
+    """
+
+    family: Family
+    findings: pd.DataFrame
+    noise: pd.DataFrame
+
+    @property
+    def groups(self) -> pd.DataFrame:
+        """A row for each `check`, `stack` and `kernel`: its `severity`, `count`, `where`, and `worst` case.
+
+        `where` gives the values that the group's shapes span, and `row` is the worst case's index label.
+        """
+        ratio = self.findings.latency_ms / self.findings.expected_ms
+        ranked = self.findings.assign(badness=np.maximum(ratio, 1 / ratio).fillna(0))
+        # Each note about the whole table says something else.
+        ranked["topic"] = ranked.detail.where(ranked[self.family.sizes[0]].isna(), "")
+        rows = []
+        for _, group in ranked.groupby(["check", "stack", "kernel", "topic"], sort=False):
+            worst = group.iloc[int(group.badness.argmax())]
+            about = worst[["severity", "check", "stack", "kernel"]].tolist()
+            rows.append([*about, len(group), self._span(group), worst.row, worst.detail])
+        columns = ["severity", "check", "stack", "kernel", "count", "where", "row", "worst"]
+        groups = pd.DataFrame(rows, columns=columns, dtype=object).astype({"count": int})
+        return groups.astype(dict.fromkeys(set(columns) - {"count", "row"}, str))
+
+    def count(self, severity: str = "note") -> int:
+        """The number of findings of this severity or a graver one."""
+        return int(self.findings.severity.isin(SEVERITIES[: SEVERITIES.index(severity) + 1]).sum())
+
+    def __str__(self) -> str:
+        totals = ", ".join(f"{name}s {(self.findings.severity == name).sum():,}" for name in SEVERITIES)
+        lines = [f"Audit of {self.noise.rows.sum():,} rows ({self.family.title}): {totals}."]
+        lines += [_noise_text(stack) for stack in self.noise.to_dict("records")]
+        for check, groups in self.groups.groupby("check", sort=False):
+            severity, meaning = CHECKS[str(check)]
+            lines += ["", f"{severity.upper()} {check} ({groups['count'].sum():,}). {meaning}"]
+            for group in groups.to_dict("records"):
+                place = [group["stack"] * (len(self.noise) > 1), group["kernel"] * (group["count"] > 1)]
+                case = ("" if pd.isna(group["row"]) else f"row {group['row']}, ") + group["worst"]
+                if group["count"] > 1:
+                    heading = "; ".join(filter(None, [*place, group["where"]]))
+                    lines += [f"  {group['count']:,} at {heading}", f"    such as {case}"]
+                else:
+                    lines.append("  " + "; ".join(filter(None, [*place, case])))
+        return "\n".join(lines)
+
+    def _span(self, group: pd.DataFrame) -> str:
+        spans = []
+        for column in self.family.sizes:
+            if values := sorted(group[column].dropna().unique()):
+                few = len(values) <= 4
+                spans.append(
+                    f"{column} " + (", ".join(map(str, values)) if few else f"{values[0]} to {values[-1]}")
+                )
+        return "; ".join(spans)
+
+
+def audit(table: Source, *, family: str | None = None, **only: Any) -> pd.DataFrame:
+    """List what looks wrong in a table of measurements, gravest first.
+
+    Args:
+        table: Whatever `load` takes. Each GPU, framework and version in it is audited on its own.
+        family: The kernel family, where the columns do not settle it.
+        **only: Keep the rows with these values, as in `fit`.
+
+    Returns:
+        A row for each finding: `row` (the table's index label; missing for a hole or a note on the whole
+        table), `check` (see `CHECKS`), `severity` (error, warning or note) and `detail`. Then come
+        `latency_ms`, the `expected_ms` that it was held against, `position` (the row's place for `iloc`,
+        which helps where labels repeat), `stack`, `kernel` and the shape's columns.
+
+    >>> audit("mla_decode").query("check == 'outlier'")[["kernel_source", "num_heads", "batch_size", "isl"]]
+      kernel_source  num_heads  batch_size  isl
+    0           fa3        128           4    4
+    """
+    return _examine(table, family, only).findings
+
+
+def examine(table: Source, *, family: str | None = None, **only: Any) -> Audit:
+    """Audit a table, and return the findings together with their `groups` and the table's `noise`.
+
+    >>> result = examine("mla_decode")
+    >>> result.count("error"), result.groups.check[0], bool(result.noise.scatter[0] < 0.02)
+    (0, 'outlier', True)
+    """
+    return _examine(table, family, only)
+
+
+def _examine(table: Source, family: str | None, only: dict[str, Any]) -> Audit:
+    frame = load(table, family=family)
+    kind = recognise(frame, family)
+    chosen = select(frame.reset_index(drop=True), only)
+    latency_ms = chosen.latency.to_numpy(float, na_value=np.nan)
+    rows = shape_columns(frame.iloc[chosen.index], kind).set_axis(chosen.index).assign(latency=latency_ms)
+
+    stacks = chosen.reindex(columns=STACK_COLUMNS).astype(object).fillna("").astype(str)
+    parts, noise = [], []
+    for where in stacks.groupby([stacks[column].str.lower() for column in stacks]).indices.values():
+        device, *_ = names = stacks.iloc[where[0]].tolist()
+        stack = ", ".join(filter(None, names)) or UNSPECIFIED
+        sweep = Sweep(rows.iloc[where], kind, device or UNSPECIFIED)
+        parts += [part.assign(stack=stack) for part in sweep.findings() if len(part)]
+        noise.append({"stack": stack, **sweep.noise()})
+    if len(noise) > 1:
+        listed = "; ".join(f"{one['stack']} ({one['rows']:,} rows)" for one in noise)
+        parts.append(note("stacks", f"Each of {len(noise)} stacks was audited on its own: {listed}."))
+    return Audit(kind, _tidy(parts, frame.index, kind), pd.DataFrame(noise))
+
+
+def _tidy(parts: list[pd.DataFrame], index: "pd.Index[Any]", family: Family) -> pd.DataFrame:
+    """Join the findings, with the same columns and types however few there are."""
+    types: dict[str, Any] = {"row": object, "check": str, "severity": str, "detail": str}
+    types |= {"latency_ms": float, "expected_ms": float, "position": "Int64", "stack": str, "kernel": str}
+    types |= dict.fromkeys(family.text_columns, object) | dict.fromkeys(family.number_columns, "Int64")
+    found = (pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()).reindex(columns=list(types))
+    found["severity"] = found.check.map({check: severity for check, (severity, _) in CHECKS.items()})
+    found = (
+        found.astype({"stack": object, "kernel": object}).fillna({"stack": "", "kernel": ""}).astype(types)
+    )
+    placed = found.position.dropna()
+    labels = index.to_flat_index()[placed.to_numpy(int)]
+    found["row"] = pd.Series(labels, placed.index, "Int64" if index.dtype.kind == "i" else object)
+    rank = found.check.map({check: place for place, check in enumerate(CHECKS)})
+    return found.iloc[np.argsort(rank.to_numpy(int), kind="stable")].reset_index(drop=True)
+
+
+def _noise_text(stack: dict[Any, Any]) -> str:
+    text = f"Noise ({stack['stack']}): too few neighbours to tell."
+    if stack["judged"]:
+        text = (
+            f"Noise ({stack['stack']}): half the shapes lie within {stack['scatter']:.1%} of what their "
+            f"neighbours suggest, and 19 in 20 within {stack['scatter_95']:.1%}."
+        )
+    if stack["repeated"]:
+        text += f" Repeats of a shape typically differ by {stack['repeat_spread']:.1%}."
+    return text

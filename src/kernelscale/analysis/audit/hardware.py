@@ -1,0 +1,41 @@
+"""The least time in which a GPU could do a shape's work. Every doubt is settled in the row's favour."""
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.devices import Device
+from kernelscale.dtypes import known_precision
+from kernelscale.kernels import Family
+from kernelscale.measurements import each_kernel
+
+# A benchmark reuses its buffers, so this much may never leave the L2 cache. No listed GPU has a larger one.
+CACHE_BYTES = 128 * 2**20
+CACHE_SPEED_UP = 10  # over memory; generous, yet it catches a table in the wrong unit
+TOLERANCE = 1.05  # clocks boost above those at which peaks are quoted
+LIMITS = ("arithmetic", "memory", "cache", "link")
+
+
+def least_ms(shapes: pd.DataFrame, family: Family, device: Device) -> pd.DataFrame:
+    """The time that each of the `LIMITS` demands, for what `shape_columns` returns. NaN for an unknown dtype.
+
+    >>> from kernelscale.devices import find_device
+    >>> from kernelscale.kernels import find_family
+    >>> shape = pd.DataFrame([{"kernel_source": "", "gemm_dtype": "bf16", "m": 8192, "n": 8192, "k": 8192}])
+    >>> least_ms(shape, find_family("gemm"), find_device("NVIDIA H200")).round(2).loc[0].to_dict()
+    {'arithmetic': 1.11, 'memory': 0.06, 'cache': 0.01, 'link': 0.0}
+    """
+    times = np.full((len(LIMITS), len(shapes)), np.nan)
+    links = [term.name for term in family.terms if term.unit == "link byte"]
+    for shape, rows in each_kernel(shapes, family):
+        dtype = known_precision(getattr(shape, family.dtype) if family.dtype else "float16")
+        if dtype is None:
+            continue
+        flops, moved = (family.least_work or family.work)(shape)
+        counts = family.counts(shape) if links else {}
+        # A switch that adds up what passes through it lets a GPU send its buffer only once.
+        sent = np.minimum(sum(counts.get(name, 0) for name in links), moved)
+        times[0, rows] = 1e-9 * flops / device.tflops(dtype.math_bits)
+        times[1, rows] = 1e-9 * np.maximum(moved - CACHE_BYTES, 0) / device.memory_tb_per_s
+        times[2, rows] = 1e-9 * moved / (CACHE_SPEED_UP * device.memory_tb_per_s)
+        times[3, rows] = 1e-6 * sent / device.link_gb_per_s
+    return pd.DataFrame(times.T, index=shapes.index, columns=list(LIMITS))
