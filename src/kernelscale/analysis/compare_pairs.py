@@ -1,0 +1,113 @@
+"""Decide which row of one table stands for which row of another, and say what that took for granted."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.dtypes import canonical
+from kernelscale.kernels import Family
+from kernelscale.measurements import UNSPECIFIED, work
+
+# These name the code that ran. Every other label says what was computed, and has to match.
+NAME_COLUMNS = ("kernel_source", "backend")
+_LISTED = 6
+
+
+class Pairing(NamedTuple):
+    """The positions of partners in two tables, and notes on how they were matched."""
+
+    old: Any
+    new: Any
+    notes: list[str]
+
+
+def pair(old: pd.DataFrame, new: pd.DataFrame, family: Family) -> Pairing:
+    """Match the rows of two prepared tables: by every label first, and then across kernel names."""
+    left, right, notes = _spelt_alike(old.reset_index(drop=True), new.reset_index(drop=True), family)
+    names = [column for column in family.labels if column in NAME_COLUMNS]
+    keys = [column for column in family.text_columns + family.number_columns if column not in names]
+    left, right = (_described(rows, names, keys, family) for rows in (left, right))
+    candidates = left.merge(right, on=keys, suffixes=("_old", "_new"))
+    same = candidates[candidates.name_old == candidates.name_new]
+    others = candidates[~candidates.row_old.isin(same.row_old) & ~candidates.row_new.isin(same.row_new)]
+    # A name can change the work: Mamba2's kernels share shapes, and non-gated experts have a matrix fewer.
+    others = others[
+        np.isclose(others.flops_old, others.flops_new) & np.isclose(others.bytes_old, others.bytes_new)
+    ]
+    rivals = _rivals(left, keys) | _rivals(right, keys)
+    known_apart = [both in rivals for both in zip(others.name_old, others.name_new, strict=True)]
+    is_clear = others.alone_old & others.alone_new & ~np.array(known_apart, bool)
+    renamed, unclear = others[is_clear], others[~is_clear]
+    if len(renamed):
+        notes.append(
+            f"{len(renamed):,} shapes are paired across kernel names, since each table has one kernel for "
+            f"them. That may be a new name or other code: {_name_pairs(renamed)}."
+        )
+    if len(unclear):
+        notes.append(
+            f"{len(unclear.drop_duplicates(keys)):,} shapes that both tables have were left unpaired, as "
+            f"their kernels are alternatives and not new names: {_name_pairs(unclear)}. To set one against "
+            "another, keep one kernel of each table (--only-old and --only-new in a command)."
+        )
+    found = pd.concat([same, renamed]).sort_values("row_old")
+    return Pairing(found.row_old.to_numpy(), found.row_new.to_numpy(), notes)
+
+
+def joined(rows: pd.DataFrame, columns: list[str]) -> "pd.Series[str]":
+    """Several text columns as one."""
+    values = zip(*(rows[column].tolist() for column in columns), strict=True)
+    return pd.Series(list(map(", ".join, values)) if columns else "", rows.index, dtype=str)
+
+
+def _spelt_alike(
+    old: pd.DataFrame, new: pd.DataFrame, family: Family
+) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+    notes, spellings = [], set()
+    for column in family.text_columns:
+        ours, theirs = set(old[column].unique()), set(new[column].unique())
+        if ours != theirs and {UNSPECIFIED} in (ours, theirs) and column not in NAME_COLUMNS:
+            side, values = ("old", theirs) if ours == {UNSPECIFIED} else ("new", ours)
+            if len(values) == 1:
+                notes.append(f"The {side} table has no {column}, and is taken to have {min(values)}.")
+                old, new = old.assign(**{column: UNSPECIFIED}), new.assign(**{column: UNSPECIFIED})
+            else:
+                notes.append(
+                    f"The {side} table has no {column}, and the other has {', '.join(sorted(values))}. "
+                    "Add the column, or keep one of those values."
+                )
+            continue
+        # Only a label without an exact partner is respelt: a table may hold both 16-bit formats.
+        spare = {canonical(label): label for label in sorted(ours - theirs)}
+        swaps = {one: spare.pop(canonical(one)) for one in sorted(theirs - ours) if canonical(one) in spare}
+        spellings |= {f"{before} with {after}" for after, before in swaps.items()}
+        new = new.assign(**{column: new[column].replace(swaps)})
+    if spellings:
+        notes.append(f"Labels that mean the same are paired: {'; '.join(sorted(spellings))}.")
+    return old, new, notes
+
+
+def _described(rows: pd.DataFrame, names: list[str], keys: list[str], family: Family) -> pd.DataFrame:
+    """Each row's key, kernel name and work, and whether that kernel is the table's only choice there."""
+    counted = work(rows, family.name)
+    name = joined(rows, names)
+    single = ~rows.duplicated(keys, keep=False)
+    # A backend that usually has a rival is not the framework's choice where the rival's row is missing.
+    kernel = [name, *(rows[column] for column in family.labels if column not in names)]
+    alone = single & (single.groupby(kernel).transform("mean") > 0.5)
+    return rows[keys].assign(
+        row=rows.index, name=name, alone=alone, flops=counted.flops.to_numpy(), bytes=counted.bytes.to_numpy()
+    )
+
+
+def _rivals(rows: pd.DataFrame, keys: list[str]) -> set[tuple[str, str]]:
+    """The pairs of kernel names that one table timed on the same shape."""
+    contested = rows.loc[rows.duplicated(keys, keep=False), [*keys, "name"]]
+    both = contested.merge(contested, on=keys)
+    return set(zip(both.name_x, both.name_y, strict=True))
+
+
+def _name_pairs(rows: pd.DataFrame) -> str:
+    counts = rows.groupby(["name_old", "name_new"]).size().sort_values(ascending=False, kind="stable")
+    shown = [f"{a} → {b} ({n:,})" for a, b, n in counts.head(_LISTED).reset_index().to_numpy()]
+    return "; ".join(shown) + (f"; and {len(counts) - _LISTED} more" if len(counts) > _LISTED else "")
