@@ -125,7 +125,9 @@ def test_one_outlier_does_not_bend_its_neighbours(name, factor):
     row = table[size == 256].sample(1, random_state=0).index[0]
     spoilt = table.assign(latency=table.latency.where(table.index != row, table.latency * factor))
     others = table.drop(index=row)
-    moved = ks.fit(spoilt, calibrate=False).predict(others).latency_ms / latency_ms(name, others)
+    # What the true row would have told is lost either way, so the reference is a fit without it.
+    with_it, without = (ks.fit(rows, calibrate=False).predict(others).latency_ms for rows in (spoilt, others))
+    moved = with_it / without
     assert others[(moved - 1).abs() > 0.05].empty
 
 

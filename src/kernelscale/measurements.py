@@ -61,6 +61,7 @@ def prepare(table: Source, family: str | None = None, **only: Any) -> Measuremen
     rows = shape_columns(frame, kind).assign(latency=frame.latency.to_numpy(float))
     repeats = rows.groupby(list(kind.text_columns + kind.number_columns)).latency
     combined = repeats.median().reset_index()
+    combined.attrs["family"] = kind.name  # the labels that were filled in would not tell
     remarks = _unfamiliar_dtypes(combined, kind)
     if len(combined) < len(rows):
         ratios = (repeats.max() / repeats.min())[repeats.size() > 1]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from kernelscale.estimator import Estimator
 from kernelscale.kernels.base import Term
+from kernelscale.measurements import UNSPECIFIED
 from kernelscale.model.kernel import KernelModel
 from kernelscale.model.law import Law
 from kernelscale.model.peaks import peaks_ms
@@ -71,10 +72,11 @@ def summarise(estimator: Estimator) -> Summary:
     coefficients, kernels, ranges = [], [], []
     for kernel in estimator.kernels:
         labels, law = kernel.layout.labels, kernel.law
-        name = {"kernel": ", ".join(labels[c] for c in varying or family.labels), **labels}
+        named = [column for column in family.labels if labels[column] != UNSPECIFIED]
+        name = {"kernel": ", ".join(labels[c] for c in varying or named) or family.name, **labels}
         peaks = peaks_ms(kernel.layout, estimator.device)
         coefficients += [
-            name | _coefficient(term, price_ms, error, peaks.get(term.unit, np.nan))
+            name | _coefficient(term, price_ms, error, peaks.get(term.name, np.nan))
             for term, price_ms, error in zip(law.terms, law.prices_ms, law.relative_errors[:-1], strict=True)
         ]
         fit = {"rows": len(kernel.support.size), "median_error": law.median_error}

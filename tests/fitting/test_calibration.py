@@ -8,8 +8,8 @@ import kernelscale as ks
 # In percent: the most that the mean error and the median width may be.
 LIMITS = {
     "mla_decode": {"gaps": (2.0, 8), "sparse": (4.3, 24), "beyond": (3.2, 17), "unseen": (5.0, 26)},
-    "mla_bmm": {"gaps": (5.3, 29), "sparse": (7.0, 54), "beyond": (4.5, 43), "unseen": (5.3, 33)},
-    "mamba2": {"gaps": (2.8, 18), "sparse": (6.0, 35), "beyond": (3.5, 56), "unseen": (13.0, 100)},
+    "mla_bmm": {"gaps": (5.3, 29), "sparse": (7.0, 40), "beyond": (4.5, 43), "unseen": (5.3, 33)},
+    "mamba2": {"gaps": (2.8, 18), "sparse": (6.0, 35), "beyond": (3.5, 30), "unseen": (13.0, 100)},
 }
 
 

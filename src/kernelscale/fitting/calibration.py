@@ -18,7 +18,7 @@ SAMPLE_ROWS = 4500  # a larger table is thinned to about this many for each hold
 ARCHITECTURE_FOLDS = 5
 FEW_ROWS = 20
 # Hold-outs can be luckier than real queries, so no risk is free. In the order of `risks`.
-LEAST_PRICES = np.array([0.002, 0.002, 0.002, 0, 0, 0.01, 0.003, 0.003, 0.3])
+LEAST_PRICES = np.array([0.002, 0.002, 0.002, 0, 0, 0.01, 0, 0, 0.003, 0.003, 0.3])
 # The mean log error assumed for each basis, until hold-outs of that basis outweigh it.
 ASSUMED_ERRORS = (0.1, 0.1, 0.25, 0.3)
 
@@ -69,6 +69,7 @@ def _folds(kernel: KernelRows, share: float) -> Iterator[Fold]:
         yield rows, lot == phase
     depth = min(8, (size.max() / max(size.min(), 1)) ** (1 / 3))
     yield rows, size > size.max() / depth
+    yield rows, size > size.max() / depth ** (2 / 3)
     yield rows, size < max(size.min(), 1) * depth
     for batch in rows.support.batches[rows.support.curve].T:
         yield rows, batch > max(batch.max() / 4, batch.min())

@@ -103,7 +103,7 @@ def _prior(term: Term, count: Array, latency_ms: Array, peaks_ms: Mapping[str, f
     if term.unit == "call":
         return np.log(min(LAUNCH_MS, latency_ms.min() / 2)), 1.5
     if term.unit in peaks_ms:
-        price_ms = peaks_ms[term.unit]
+        price_ms = peaks_ms.get(term.name, peaks_ms[term.unit])
         return (np.log(price_ms / 4), 2.0) if term.extra else (np.log(price_ms / 0.6), 0.7)
     # With no peak to go by, start from the highest price that the rows leave room for.
     ceiling_ms = np.quantile(latency_ms[count > 0] / count[count > 0], 0.02) if count.any() else 1e-30

@@ -22,7 +22,8 @@ class Term(NamedTuple):
     `unit` is what is counted: "call", "byte", "FLOP", or any other thing that has a price in
     nanoseconds. Terms without a `roofline` add up. Within a roofline, terms on one `side` add
     up, and the sides overlap in time, so the slowest side sets the pace. `extra` marks a cost
-    that a kernel may not have at all: it is taken to be small until the data show it.
+    that a kernel may not have at all: it is taken to be small until the data show it. `dtype`
+    is the precision of the term's arithmetic, or the label that holds it, where that is not the family's.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Term(NamedTuple):
     roofline: str = ""
     side: str = ""
     extra: bool = False
+    dtype: str = ""
 
 
 class Rule(NamedTuple):

@@ -16,13 +16,17 @@ TAIL_GRID = np.linspace(0, 14, 141)
 
 def risks(answer: Answer) -> list[Number]:
     """The things that make a miss likelier, each at least zero."""
+    reach = answer.beyond**0.75
     return [
         answer.overhead_share,
         answer.memory_share,
         answer.compute_share,
         answer.roughness,
         answer.gap / (1 + answer.gap / 2),
-        answer.beyond**0.75,
+        reach,
+        # While overhead still shows, the table has not revealed the rate that will rule further out.
+        reach * answer.overhead_share,
+        reach * answer.novelty,
         answer.apart**0.5,
         answer.basis == 3,
         answer.novelty,

@@ -32,6 +32,9 @@ class Names:
         self.shapes = {*self.numbers, *(name for f in self.families for name in f.ignored)}
         self._known = {*self.shapes, *self.texts, *LATENCY_EXPONENTS, "power", "power_limit"}
         self._by_key = {_key(name): name for name in sorted(self._known)}
+        self._own = (
+            {_key(name): name for name in family.text_columns + family.number_columns} if family else {}
+        )
         for unit, words in _UNIT_WORDS.items():
             for word in (unit, *words):
                 self._by_key[f"latency{word}"] = self._by_key[f"latencyin{word}"] = f"latency_{unit}"
@@ -39,7 +42,8 @@ class Names:
     def spelt(self, cell: object) -> str:
         """Upstream's spelling of a known name. Other names lose only the space around them."""
         name = str(cell).strip()
-        return name if name in self._known else self._by_key.get(_key(name), name)
+        usual = name if name in self._known else self._by_key.get(_key(name), name)
+        return usual if name in self._own.values() else self._own.get(_key(name), usual)
 
     def evidence(self, cells: Iterable[object]) -> int:
         """How much a row looks like a header: 2 for two shape or latency names, 1 for any known name."""
