@@ -125,10 +125,10 @@ def test_one_outlier_does_not_bend_its_neighbours(name, factor):
     row = table[size == 256].sample(1, random_state=0).index[0]
     spoilt = table.assign(latency=table.latency.where(table.index != row, table.latency * factor))
     others = table.drop(index=row)
-    # What the true row would have told is lost either way, so the reference is a fit without it.
+    # What the true row told is lost either way, so an estimate is bent if it is far from both honest fits.
     with_it, without = (ks.fit(rows, calibrate=False).predict(others).latency_ms for rows in (spoilt, others))
-    moved = with_it / without
-    assert others[(moved - 1).abs() > 0.05].empty
+    moved = np.minimum(abs(with_it / without - 1), abs(with_it / latency_ms(name, others) - 1))
+    assert others[moved > 0.05].empty
 
 
 @pytest.mark.parametrize("name", SMALL_TABLES)

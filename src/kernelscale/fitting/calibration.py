@@ -18,7 +18,7 @@ SAMPLE_ROWS = 4500  # a larger table is thinned to about this many for each hold
 ARCHITECTURE_FOLDS = 5
 FEW_ROWS = 20
 # Hold-outs can be luckier than real queries, so no risk is free. In the order of `risks`.
-LEAST_PRICES = np.array([0.002, 0.002, 0.002, 0, 0, 0.01, 0, 0, 0.003, 0.003, 0.3])
+LEAST_PRICES = np.array([0.002, 0.002, 0.002, 0, 0, 0.01, 0, 0, 0.01, 0.003, 0.003, 0.3])
 # The mean log error assumed for each basis, until hold-outs of that basis outweigh it.
 ASSUMED_ERRORS = (0.1, 0.1, 0.25, 0.3)
 

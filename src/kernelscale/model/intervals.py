@@ -27,6 +27,7 @@ def risks(answer: Answer) -> list[Number]:
         # While overhead still shows, the table has not revealed the rate that will rule further out.
         reach * answer.overhead_share,
         reach * answer.novelty,
+        reach * answer.apart**0.5,
         answer.apart**0.5,
         answer.basis == 3,
         answer.novelty,
