@@ -11,7 +11,7 @@ from kernelscale.measurements import select
 from kernelscale.publish.prose import MISSING, code, count, markdown_table, number, percent, say, text
 
 
-def law_markdown(model: Estimator, **shape: Any) -> str:
+def law_markdown(model: Estimator, /, **shape: Any) -> str:
     """The law of each kernel that the labels in `shape` name; its other columns are ignored.
 
     >>> import kernelscale as ks
@@ -38,7 +38,7 @@ def law_markdown(model: Estimator, **shape: Any) -> str:
     return "\n\n".join([*parts, symbols + key])
 
 
-def show_law(model: Estimator, **shape: Any) -> None:
+def show_law(model: Estimator, /, **shape: Any) -> None:
     """Show `law_markdown`: `show_law(model, **shape)` gives the law behind a chapter's shape."""
     say(law_markdown(model, **shape))
 
