@@ -20,6 +20,8 @@ parts:
   - caption: Recipes
     chapters:
       - file: notebooks/your_measurements
+      - file: notebooks/report
+        title: An example report
   - caption: Reference
     chapters:
       - file: book/reference/tables

@@ -46,3 +46,7 @@ def test_an_installed_package_estimates_and_with_the_extra_runs_a_chapter(shell,
     assert "<h1>" in page
     assert "data:image/png" in page
     assert str(tmp_path) not in page
+
+    ks.load("mla_bmm").query("num_heads >= 64").to_csv(tmp_path / "mine.csv", index=False)
+    shell(programs / "kernelscale", "report", "mine.csv", "-o", "report.html")
+    assert "What should be measured next?</h2>" in (tmp_path / "report.html").read_text()

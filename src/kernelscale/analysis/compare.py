@@ -177,7 +177,7 @@ def _copy_notes(shared: pd.DataFrame) -> list[str]:
         return [
             (
                 f"One table is in part a copy of the other: {len(copied):,} of {len(shared):,} shared shapes "
-                f"have the same latency, in {kernels}. They pull every ratio towards 1; the other shapes give "
+                f"have the same latency, in {kernels}. They pull every ratio towards 1; the rest give "
                 f"{changes.mean_ratio(shared[~shared.copied])['ratio']:.3f}."
             )
         ]
@@ -192,8 +192,8 @@ def _condition_notes(old: Measurements, new: Measurements, shared: pd.DataFrame)
         return []
     return [
         (
-            f"Rows are paired by {' and '.join(old.family.conditions)} as labelled. If the collector changed the "
-            "inputs behind a label, that change is in the ratios too."
+            f"Rows are paired by {' and '.join(old.family.conditions)} as labelled. If the collector "
+            "changed the inputs behind a label, that change is in the ratios too."
         )
     ]
 

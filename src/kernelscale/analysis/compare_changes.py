@@ -63,7 +63,7 @@ def copied_rows(shared: pd.DataFrame) -> Any:
     for rows in shared.groupby("kernel").indices.values():
         # A coarse timer makes reruns agree by chance, but then about as many rows miss by a single tick.
         misses_ms = gap_ms[rows][~equal[rows]]
-        near_misses = (misses_ms < 1.5 * misses_ms.min(initial=np.inf)).sum()
+        near_misses = (misses_ms < 1.02 * misses_ms.min(initial=np.inf)).sum()
         if equal[rows].sum() >= max(5, 0.05 * len(rows), 5 * near_misses):
             copied[rows] = equal[rows]
     return copied

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from kernelscale.cli import audit, compare, estimate, fit, run
+from kernelscale.cli import audit, compare, estimate, fit, report, run
 from kernelscale.cli.common import tell
 from kernelscale.errors import KernelscaleError
 
@@ -25,6 +25,7 @@ app.command()(estimate.estimate)
 app.command()(fit.fit)
 app.command()(audit.audit)
 app.command()(compare.compare)
+app.command()(report.report)
 app.command(cls=run.RunCommand)(run.run)
 
 

@@ -147,7 +147,7 @@ def open_estimator(tables: Sequence[str], family: str | None = None, **options: 
             )
         return Estimator.load(saved[0])
     source: Any = tables[0] if len(tables) == 1 else list(tables)
-    if any(map(_is_pipe, tables)):  # it can be read once, and the cache would read it twice
+    if any(map(is_pipe, tables)):  # it can be read once, and the cache would read it twice
         source = load(source, family=family)
     with telling_fits():
         return cached_fit(source, family=family, **options)
@@ -192,7 +192,8 @@ def _split(word: str) -> tuple[str, str]:
     return key, value
 
 
-def _is_pipe(name: str) -> bool:
+def is_pipe(name: str) -> bool:
+    """Whether a path is a pipe, which can be read only once."""
     try:
         return Path(name).is_fifo()
     except OSError:  # the reader will say what is wrong with the path

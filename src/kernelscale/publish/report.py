@@ -1,0 +1,112 @@
+"""What the report on a user's table computes, whatever the table's family and however few its rows."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from kernelscale.analysis.curves import nearest_shape
+from kernelscale.cache import cached_fit
+from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.estimator import Estimator
+from kernelscale.holdouts import HOLDOUTS, held_out
+from kernelscale.kernels import Family
+from kernelscale.measurements import UNSPECIFIED, prepare, select
+from kernelscale.tables import Source, load
+
+_UNSEEN_ROWS = 30_000  # each hidden architecture costs a whole fit, so a large table hides fewer
+
+
+class Reading(NamedTuple):
+    """A table as it was loaded and selected, its shapes as they were fitted, the fit, and all warnings."""
+
+    table: pd.DataFrame
+    rows: pd.DataFrame
+    model: Estimator
+    warnings: list[str]
+
+
+def read(source: Source, family: str | None, only: Mapping[str, Any]) -> Reading:
+    """Load and fit a table, and keep each warning once in place of showing it.
+
+    >>> found = read("mla_bmm", None, {})
+    >>> len(found.rows), found.warnings
+    (848, [])
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", KernelscaleWarning)
+        table = select(load(source, family=family), only)
+        model = cached_fit(source, family=family, **only)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KernelscaleWarning)  # the fit's notes say the same
+        rows = prepare(table, model.family.name).rows.assign(**model.stack)
+    rows.attrs["family"] = model.family.name
+    said = [str(one.message) for one in caught if issubclass(one.category, KernelscaleWarning)]
+    lines = [line for message in (*said, *model.notes) for line in message.splitlines()]
+    return Reading(table, rows, model, list(dict.fromkeys(lines)))
+
+
+def possible_holdouts(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """What `held_out` returns, for each hold-out that leaves enough rows to fit and some to answer."""
+    found, folds = {}, min(max(_UNSEEN_ROWS // len(rows), 1), 4)
+    for name in HOLDOUTS:
+        try:
+            answers = held_out(rows, name, max_folds=folds)
+        except KernelscaleError:  # the table itself was fitted, so it is the split that leaves too little
+            continue
+        if answers.latency_ms.notna().any():
+            found[name] = answers
+    return found
+
+
+def typical_shapes(reading: Reading) -> dict[str, dict[str, Any]]:
+    """For each kernel, a shape on its best-measured curve. The kernel with the most rows comes first.
+
+    >>> list(typical_shapes(read("mla_bmm", None, {})))[0]
+    'mla_gen_post, float16'
+    """
+    labels, rows = list(reading.model.family.labels), reading.rows
+    kernels = reading.model.summary().kernels.sort_values("rows", ascending=False, kind="stable")
+    return {
+        kernel_name(kernel.kernel): nearest_shape(
+            rows[(rows[labels] == kernel[labels]).all(axis=1)], {}
+        ).shape
+        for _, kernel in kernels.iterrows()
+    }
+
+
+def kernel_name(name: str) -> str:
+    """A kernel's name, less the labels that a hand-made table leaves out.
+
+    >>> kernel_name("unspecified, fp8"), kernel_name("unspecified, unspecified")
+    ('fp8', 'unlabelled kernel')
+    """
+    return ", ".join(part for part in name.split(", ") if part != UNSPECIFIED) or "unlabelled kernel"
+
+
+def shape_words(shapes: pd.DataFrame, rows: pd.DataFrame, family: Family, *skip: str) -> list[str]:
+    """Each shape as `column=value` words, less the columns that have one value here and in `rows`."""
+    columns = [c for c in family.text_columns + family.number_columns if c in shapes and c not in skip]
+    columns = [c for c in columns if len({*rows[c].unique(), *shapes[c]}) > 1]
+    return [" ".join(f"{c}={shape[c]}" for c in columns) for shape in shapes.to_dict("records")]
+
+
+def finding_words(group: Mapping[Any, Any]) -> str:
+    """One row of an audit's `groups`, as plain text."""
+    case = ("" if pd.isna(group["row"]) else f"row {group['row']}, ") + group["worst"]
+    if group["count"] == 1:
+        return str(case if pd.isna(group["row"]) else f"At {case}")
+    where = f" ({group['where']})" if group["where"] else ""
+    return f"{group['count']:,} in {kernel_name(group['kernel'])}{where}, such as {case}"
+
+
+def fenced(content: str) -> str:
+    """A Markdown code block that nothing in `content` can end early.
+
+    >>> fenced("a ``` b").splitlines()
+    ['````text', 'a ``` b', '````']
+    """
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", content)), default=0))
+    return f"{fence}text\n{content.rstrip()}\n{fence}"
