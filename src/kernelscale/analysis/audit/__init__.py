@@ -56,7 +56,7 @@ class Audit:
         `where` gives the values that the group's shapes span, and `row` is the worst case's index label.
         """
         ratio = self.findings.latency_ms / self.findings.expected_ms
-        ranked = self.findings.assign(badness=np.maximum(ratio, 1 / ratio).fillna(0))
+        ranked = self.findings.assign(badness=ratio.where(ratio > 1, 1 / ratio).fillna(0))
         # Each note about the whole table says something else.
         ranked["topic"] = ranked.detail.where(ranked[self.family.sizes[0]].isna(), "")
         rows = []
@@ -112,7 +112,8 @@ def audit(table: Source, *, family: str | None = None, **only: Any) -> pd.DataFr
         A row for each finding: `row` (the table's index label; missing for a hole or a note on the whole
         table), `check` (see `CHECKS`), `severity` (error, warning or note) and `detail`. Then come
         `latency_ms`, the `expected_ms` that it was held against, `position` (the row's place for `iloc`,
-        which helps where labels repeat), `stack`, `kernel` and the shape's columns.
+        which helps where labels repeat), `covers` (above 1 where a fall that many curves share is listed
+        once), `stack`, `kernel` and the shape's columns.
 
     >>> audit("mla_decode").query("check == 'outlier'")[["kernel_source", "num_heads", "batch_size", "isl"]]
       kernel_source  num_heads  batch_size  isl
@@ -155,12 +156,15 @@ def _examine(table: Source, family: str | None, only: dict[str, Any]) -> Audit:
 def _tidy(parts: list[pd.DataFrame], index: "pd.Index[Any]", family: Family) -> pd.DataFrame:
     """Join the findings, with the same columns and types however few there are."""
     types: dict[str, Any] = {"row": object, "check": str, "severity": str, "detail": str}
-    types |= {"latency_ms": float, "expected_ms": float, "position": "Int64", "stack": str, "kernel": str}
+    types |= {"latency_ms": float, "expected_ms": float, "position": "Int64", "covers": int}
+    types |= {"stack": str, "kernel": str}
     types |= dict.fromkeys(family.text_columns, object) | dict.fromkeys(family.number_columns, "Int64")
     found = (pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()).reindex(columns=list(types))
     found["severity"] = found.check.map({check: severity for check, (severity, _) in CHECKS.items()})
     found = (
-        found.astype({"stack": object, "kernel": object}).fillna({"stack": "", "kernel": ""}).astype(types)
+        found.astype({"stack": object, "kernel": object})
+        .fillna({"stack": "", "kernel": "", "covers": 1})
+        .astype(types)
     )
     placed = found.position.dropna()
     labels = index.to_flat_index()[placed.to_numpy(int)]

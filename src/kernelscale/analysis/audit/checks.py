@@ -27,7 +27,9 @@ class Sweep:
         self.family, self.device = family, device
         self.columns = list(family.text_columns + family.number_columns)
         self.every, self.rows = rows, rows[is_usable(rows)]
-        self.shape_of, _ = number_rows([self.rows[column] for column in self.columns], len(self.rows))
+        self.shape_of, _ = number_rows(
+            [self.rows[column].to_numpy() for column in self.columns], len(self.rows)
+        )
         self.log_ms = np.log(self.rows.latency.to_numpy())
         repeats = pd.Series(self.log_ms).groupby(self.shape_of)
         self.y, self.copies = repeats.median().to_numpy(), repeats.size().to_numpy()
@@ -128,16 +130,21 @@ class Sweep:
             )
 
         explained[found] = True
-        for column, fell in neighbours.falls(self.axes, self.y, self.departures, explained).groupby("column"):
+        kernel, _ = number_rows([self.shapes[label].to_numpy() for label in self.family.labels], len(self.y))
+        falls = neighbours.falls(self.axes, self.y, kernel, self.departures, explained)
+        for column, fell in falls.groupby("column"):
             rows, before = self.shapes.iloc[fell["shape"]], self.shapes.iloc[fell["smaller"]]
             details = (
                 f"Latency falls by {1 - ms / was:.0%}, from {was:.4g} to {ms:.4g} ms, "
                 f"as {column} grows from {small} to {large}."
-                for ms, was, small, large in zip(
-                    rows.latency, before.latency, before[column], rows[column], strict=True
+                + f" This is the steepest of {covers:,} curves that fall there."
+                * (covers > 1)
+                for ms, was, small, large, covers in zip(
+                    rows.latency, before.latency, before[column], rows[column], fell.covers, strict=True
                 )
             )
-            yield self._about(rows, "fall", details, before.latency.to_numpy())
+            listed = self._about(rows, "fall", details, before.latency.to_numpy())
+            yield listed.assign(covers=fell.covers.to_numpy())
 
     def _holes(self) -> Iterator[pd.DataFrame]:
         lacking = [neighbours.holes(axis, self.shapes[self.columns]) for axis in self.axes]

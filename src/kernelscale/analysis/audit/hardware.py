@@ -30,11 +30,14 @@ def least_ms(shapes: pd.DataFrame, family: Family, device: Device) -> pd.DataFra
         dtype = known_precision(getattr(shape, family.dtype) if family.dtype else "float16")
         if dtype is None:
             continue
+        # A kernel with a narrow cache may do its arithmetic in that format too.
+        formats = [known_precision(getattr(shape, label)) for label in family.labels if "dtype" in label]
+        math_bits = min(one.math_bits for one in [dtype, *formats] if one)
         flops, moved = (family.least_work or family.work)(shape)
         counts = family.counts(shape) if links else {}
         # A switch that adds up what passes through it lets a GPU send its buffer only once.
         sent = np.minimum(sum(counts.get(name, 0) for name in links), moved)
-        times[0, rows] = 1e-9 * flops / device.tflops(dtype.math_bits)
+        times[0, rows] = 1e-9 * flops / device.tflops(math_bits)
         times[1, rows] = 1e-9 * np.maximum(moved - CACHE_BYTES, 0) / device.memory_tb_per_s
         times[2, rows] = 1e-9 * moved / (CACHE_SPEED_UP * device.memory_tb_per_s)
         times[3, rows] = 1e-6 * sent / device.link_gb_per_s

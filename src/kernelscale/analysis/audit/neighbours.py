@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from kernelscale.analysis.audit.grid import NONE, Array, Axis, at, median_of, parallel
+from kernelscale.model.curves import number_rows
 
 OUTLIER_RATIO = 1.7  # the least distance from the expected latency
 WITNESS_RATIO = 1.25  # the least distance that each witness must see on its own
 NOISE_MULTIPLE = 8  # times the median scatter; in a rough table this raises the limits
 FALL_SHARE = 0.2
+SHARED_CURVES, SHARED_SHARE = 10, 1 / 3  # a fall on this many of a kernel's curves is one event
 JITTER_MS = 0.005  # launches vary by a few microseconds, which is a large share of the shortest kernels
 
 
@@ -88,22 +90,29 @@ def outliers(found: Departures) -> Array:
     return np.flatnonzero(found.agreed & (np.abs(found.size) > limit))
 
 
-def falls(axes: list[Axis], y: Array, found: Departures, explained: Array) -> pd.DataFrame:
+def falls(axes: list[Axis], y: Array, kernel: Array, found: Departures, explained: Array) -> pd.DataFrame:
     """Each `shape` that is much faster than the `smaller` one before it along `column`.
 
-    The `explained` shapes already have a finding, and are stepped over.
+    The `explained` shapes already have a finding, and are stepped over. Where many curves of a `kernel` fall
+    at the same step, the steepest is listed, and `covers` counts them all.
     """
     limit, parts = max(-np.log1p(-FALL_SHARE), _noise_limit(found)), []
     for axis in axes:
-        smaller = axis.before
+        smaller: Array = axis.before
         while (skip := (smaller != NONE) & explained[smaller]).any():
             smaller = np.where(skip, axis.before[smaller], smaller)
         was = at(y, smaller)
         fell = np.flatnonzero((was - y > limit) & (np.exp(was) - np.exp(y) > JITTER_MS) & ~explained)
-        parts.append(pd.DataFrame({"shape": fell, "smaller": smaller[fell], "column": axis.column}))
+        step, _ = number_rows([kernel, axis.x, at(axis.x, smaller)], len(y))
+        fell = fell[np.argsort((y - was)[fell], kind="stable")]
+        falling, curves = np.bincount(step[fell])[step[fell]], np.bincount(step)[step[fell]]
+        shared = (falling >= SHARED_CURVES) & (falling >= SHARED_SHARE * curves)
+        listed = pd.DataFrame({"shape": fell, "smaller": smaller[fell], "column": axis.column})
+        listed["covers"] = np.where(shared, falling, 1)
+        parts.append(listed[~(shared & pd.Index(step[fell]).duplicated())])
     if not parts:
         return pd.DataFrame({"shape": [], "smaller": [], "column": []}, dtype=int)
-    return pd.concat(parts, ignore_index=True).drop_duplicates("shape")
+    return pd.concat(parts, ignore_index=True).drop_duplicates("shape").sort_values("shape")
 
 
 def holes(axis: Axis, shapes: pd.DataFrame) -> pd.DataFrame:
