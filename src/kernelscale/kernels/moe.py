@@ -101,10 +101,14 @@ def _work(s: Shape) -> Work:
 
 
 def _least_work(s: Shape) -> Work:
-    """Perfect balance between ranks, and every token choosing the same experts."""
+    """Perfect balance between ranks, every token choosing the same experts, and no gate matrix.
+
+    Most tables do not say which of their models have experts without a gate.
+    """
+    weights = 2 * s.hidden_size * s.inter_size / s.moe_tp_size
     experts = np.maximum(s.topk / s.moe_ep_size, 1)
-    flops = 2 * s.num_tokens * s.topk / s.moe_ep_size * _expert_weights(s)
-    return Work(flops, experts * _expert_weights(s) * precision(s.moe_dtype).stored_bytes)
+    flops = 2 * s.num_tokens * s.topk / s.moe_ep_size * weights
+    return Work(flops, experts * weights * precision(s.moe_dtype).stored_bytes)
 
 
 MOE = Family(
