@@ -1,11 +1,11 @@
 # Needs Python 3.11 or newer. Choose one with `make book PYTHON=python3.13`.
 PYTHON ?= python3
 PORT ?= 8000
-PARTS ?= scorecard other_tables speed
+PARTS ?= scorecard other_tables gemm_and_attention speed
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: book page test e2e bench lint serve clean pin
+.PHONY: sweep book page test e2e bench lint serve clean pin
 
 book: $(INSTALLED)  ## Run the stale notebooks and build _build/html
 	$(BIN)/python -m kernelscale.publish
@@ -22,6 +22,9 @@ e2e: book  ## Check the built site, plain papermill, and installs from a wheel a
 bench: $(INSTALLED)  ## Rewrite benchmarks/results beside the peer; some parts only: make bench PARTS=speed
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[benchmark]'
 	for part in $(PARTS); do $(BIN)/python -m benchmarks.$$part || exit; done
+
+sweep: $(INSTALLED)  ## Audit and score the whole collection; resumes. On Dask: make sweep OPTIONS="--dask ADDRESS"
+	$(BIN)/python -m benchmarks.sweep $(OPTIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -62,7 +62,7 @@ def test_changed_code_does_not_reuse_a_fit(module, table, fits, tmp_path, monkey
         Path(cache.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
     )
     monkeypatch.setattr(cache, "__file__", str(copy / "cache.py"))
-    monkeypatch.setattr(cache, "_code_version", cache._code_version.__wrapped__)
+    monkeypatch.setattr(cache, "code_version", cache.code_version.__wrapped__)
     as_a_new_process(table)
     as_a_new_process(table)
     assert len(fits) == 1

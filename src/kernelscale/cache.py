@@ -49,7 +49,7 @@ def cached_fit(table: Source, *, family: str | None = None, **options: Any) -> E
     key = content, repr((family or getattr(table, "attrs", {}).get("family"), sorted(options.items())))
     if key in _recent:
         return _recent[key]
-    name = hashlib.sha256(repr((key, _code_version())).encode()).hexdigest()[:32]
+    name = hashlib.sha256(repr((key, code_version())).encode()).hexdigest()[:32]
     path, estimator = cache_folder() / f"{name}.json", None
     with suppress(KernelscaleError):  # absent or damaged: fit again, and replace it
         estimator = Estimator.load(path)
@@ -89,7 +89,8 @@ def _bundled_checksum(name: str) -> str:
 
 
 @cache
-def _code_version() -> str:
+def code_version() -> str:
+    """A hash of the source on which a fit depends."""
     parts = [Path(__file__).parent / name for name in _FITTING_CODE]
     files = [file for part in parts for file in (sorted(part.glob("*.py")) if part.is_dir() else [part])]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

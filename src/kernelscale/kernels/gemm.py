@@ -5,14 +5,14 @@ import numpy as np
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, smooth_max
 
-TILE = 128
+TILE = 64
 
 
 def padded_rows(m: Number) -> Number:
     """Rows rounded up to whole tiles. Above 1,000 rows, each step is spread over a few rows.
 
     >>> [float(padded_rows(m)) for m in (128, 129, 1024, 1025, 1030)]
-    [128.0, 256.0, 1024.0, 1049.6, 1152.0]
+    [128.0, 192.0, 1024.0, 1049.6, 1088.0]
     """
     full = (m - 1) // TILE * TILE
     return full + np.minimum((m - full) * (full / 40 + TILE * (full < 1000)), TILE)
@@ -45,7 +45,7 @@ GEMM = Family(
     sizes=("m",),
     architecture=("n",),
     dtype="gemm_dtype",
-    symbols="m tokens, k inputs, n outputs, w = bytes per weight, M = m rounded up to whole tiles of 128",
+    symbols="m tokens, k inputs, n outputs, w = bytes per weight, M = m rounded up to whole tiles of 64",
     terms=(
         LAUNCH,
         Term("input_pass", "memory", "byte", "2·m·k", extra=True),
@@ -53,11 +53,11 @@ GEMM = Family(
         Term("depth", "overhead", "column", "k", "product", "latency", extra=True),
         Term("weight_traffic", "memory", "byte", "n·k·w", "product", "memory"),
         Term("token_traffic", "memory", "byte", "2·m·(k + n)", "product", "memory"),
-        Term("math", "compute", "FLOP", "2·M·max(n, 128)·k", "product", "compute"),
+        Term("math", "compute", "FLOP", "2·M·max(n, 64)·k", "product", "compute"),
         Term("write_back", "memory", "byte", "2·m·n", "product", "compute", extra=True),
     ),
     counts=_counts,
     work=_work,
-    coordinates=lambda s: (s.n, s.k, s.n * s.k),
+    coordinates=lambda s: (s.n, s.k),
     load=lambda s: padded_rows(s.m) * s.n,
 )

@@ -1,0 +1,105 @@
+"""Audit and score many tables, one joblib task each, keeping finished ones so that a run can resume."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from joblib import Parallel, delayed
+
+from kernelscale.analysis.audit import CHECKS, examine
+from kernelscale.cache import code_version
+from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.files import PathLike, replacing
+from kernelscale.holdouts import held_out, metrics
+from kernelscale.kernels import recognise
+from kernelscale.tables import checksum, load
+
+Record = dict[str, Any]
+
+
+def survey(
+    tables: Sequence[str],
+    *,
+    keep_in: PathLike | None = None,
+    n_jobs: int | None = None,
+    report: Callable[[Record], None] | None = None,
+) -> pd.DataFrame:
+    """Audit each table and score it on the `gaps` and `beyond` hold-outs.
+
+    Args:
+        tables: Names or paths, which the workers must be able to read.
+        keep_in: A folder for finished tables. They are not run again until they or the fitting code change.
+        n_jobs: As in joblib, whose `parallel_config` can also choose another backend, such as Dask's.
+        report: Is called with each table's row as it finishes.
+
+    Returns:
+        A row for each table: its `name`, `family` and `rows`; the number of findings of each audit check,
+        `times_peak` of the most impossible row and the `scatter`; for each hold-out the `median` and `mean`
+        error and the share `answered`, and the law's own error on `gaps`, all in percent. `refusal` says why
+        a table could not be read or scored.
+
+    >>> survey(["mla_bmm", "no-such-table"]).refusal.str[:16].tolist()
+    ['', 'There is no file']
+    """
+    paths = {name: _record_path(name, keep_in) for name in tables}
+    records = {name: json.loads(path.read_text()) for name, path in paths.items() if path and path.exists()}
+    pool = Parallel(n_jobs=n_jobs, batch_size=1, return_as="generator_unordered")
+    for record in pool(delayed(_survey_table)(name) for name in paths if name not in records):
+        records[record["name"]] = record
+        if path := paths[record["name"]]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as draft:
+                draft.write_text(json.dumps(record))
+        if report:
+            report(record)
+    return pd.DataFrame([records[name] for name in tables])
+
+
+def _record_path(name: str, folder: PathLike | None) -> Path | None:
+    if folder is None:
+        return None
+    try:
+        content = checksum(name)
+    except KernelscaleError:  # the task will record why
+        return None
+    return (
+        Path(folder)
+        / f"{hashlib.sha256(repr((name, content, code_version())).encode()).hexdigest()[:32]}.json"
+    )
+
+
+def _survey_table(name: str) -> Record:
+    record: Record = {"name": name, "refusal": ""}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KernelscaleWarning)  # the audit's counts say the same
+        try:
+            table = load(name)
+            record |= {"family": recognise(table).name, "rows": len(table)}
+            record |= _audit_counts(table)
+            for holdout in ("gaps", "beyond"):
+                record |= _scores(table, holdout)
+        except KernelscaleError as error:
+            record["refusal"] = str(error)
+    return record
+
+
+def _audit_counts(table: pd.DataFrame) -> Record:
+    audit = examine(table)
+    findings = audit.findings
+    impossible = findings[findings.check == "impossible"]
+    return {check: int((findings.check == check).sum()) for check in CHECKS} | {
+        "times_peak": float((impossible.expected_ms / impossible.latency_ms).max()),
+        "scatter": 100 * float(audit.noise.scatter.max()),
+    }
+
+
+def _scores(table: pd.DataFrame, holdout: str) -> Record:
+    found = held_out(table, holdout, calibrate=False)
+    scores = {f"{holdout}_{name}": float(metrics(found)[name]) for name in ("median", "mean", "answered")}
+    if holdout == "gaps":
+        scores["law_median"] = 100 * float((found.law_ms / found.true_ms - 1).abs().median())
+    return scores
