@@ -3,6 +3,7 @@
 `audit` lists the findings. `examine` also gives them grouped for a person, and the table's noise.
 """
 
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from kernelscale.analysis.audit.checks import Sweep, note
+from kernelscale.analysis.audit.neighbours import ENOUGH_SHAPES
 from kernelscale.kernels import Family, recognise
 from kernelscale.measurements import STACK_COLUMNS, UNSPECIFIED, select, shape_columns
 from kernelscale.tables import Source, load
@@ -87,7 +89,7 @@ class Audit:
                     lines += [f"  {group['count']:,} at {heading}", f"    such as {case}"]
                 else:
                     lines.append("  " + "; ".join(filter(None, [*place, case])))
-        return "\n".join(lines)
+        return "\n".join(map(_wrapped, lines))
 
     def _span(self, group: pd.DataFrame) -> str:
         spans = []
@@ -173,6 +175,11 @@ def _tidy(parts: list[pd.DataFrame], index: "pd.Index[Any]", family: Family) -> 
     return found.iloc[np.argsort(rank.to_numpy(int), kind="stable")].reset_index(drop=True)
 
 
+def _wrapped(line: str) -> str:
+    indent = " " * (len(line) - len(line.lstrip()) + 2)
+    return textwrap.fill(line, 78, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
 def _noise_text(stack: dict[Any, Any]) -> str:
     text = f"Noise ({stack['stack']}): too few neighbours to tell."
     if stack["judged"]:
@@ -180,6 +187,8 @@ def _noise_text(stack: dict[Any, Any]) -> str:
             f"Noise ({stack['stack']}): half the shapes lie within {stack['scatter']:.1%} of what their "
             f"neighbours suggest, and 19 in 20 within {stack['scatter_95']:.1%}."
         )
+    if 0 < stack["judged"] < ENOUGH_SHAPES:
+        text += " So few shapes make this rough: one outlier can inflate it."
     if stack["repeated"]:
         text += f" Repeats of a shape typically differ by {stack['repeat_spread']:.1%}."
     return text

@@ -14,6 +14,7 @@ from kernelscale.model.curves import number_rows
 OUTLIER_RATIO = 1.7  # the least distance from the expected latency
 WITNESS_RATIO = 1.25  # the least distance that each witness must see on its own
 NOISE_MULTIPLE = 8  # times the median scatter; in a rough table this raises the limits
+ENOUGH_SHAPES = 30  # to estimate the scatter
 FALL_SHARE = 0.2
 SHARED_CURVES, SHARED_SHARE = 10, 1 / 3  # a fall on this many of a kernel's curves is one event
 JITTER_MS = 0.005  # launches vary by a few microseconds, which is a large share of the shortest kernels
@@ -123,7 +124,7 @@ def holes(axis: Axis, shapes: pd.DataFrame) -> pd.DataFrame:
     first, voters, lacking = axis.before == NONE, np.zeros(len(shapes)), []
     for sibling in axis.siblings:
         corner = parallel(axis, sibling, axis.before)
-        votes = np.where(first, sibling, corner) != NONE
+        votes = (corner != NONE) | (first & (sibling != NONE))
         voters += votes
         shape = np.flatnonzero(votes)
         between = axis.before[sibling[shape]]
@@ -141,4 +142,4 @@ def holes(axis: Axis, shapes: pd.DataFrame) -> pd.DataFrame:
 def _noise_limit(found: Departures) -> float:
     """In a few rows, the fault itself would set the noise."""
     distances = scatter(found)
-    return NOISE_MULTIPLE * float(np.median(distances)) if len(distances) >= 30 else 0.0
+    return NOISE_MULTIPLE * float(np.median(distances)) if len(distances) >= ENOUGH_SHAPES else 0.0

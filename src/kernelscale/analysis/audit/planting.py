@@ -1,12 +1,13 @@
 """Test the audit itself: spoil rows at random, and count how many it finds."""
 
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
 from kernelscale.analysis.audit import audit
-from kernelscale.errors import KernelscaleError
+from kernelscale.errors import KernelscaleError, KernelscaleWarning
 from kernelscale.tables import Source, load
 
 
@@ -32,7 +33,9 @@ def planted_errors(
         rows = random.choice(len(clean), max(round(share * len(clean)), 1), replace=False)
         factors = np.ones(len(clean))
         factors[rows] = float(factor) ** random.choice([-1, 1], len(rows))
-        flagged = set(audit(clean.assign(latency=clean.latency * factors)).position.dropna())
+        # Loading has warned once already.
+        with warnings.catch_warnings(action="ignore", category=KernelscaleWarning):
+            flagged = set(audit(clean.assign(latency=clean.latency * factors)).position.dropna())
         found = len(flagged & set(rows))
         trials.append((seed, len(rows), found, len(clean) - len(rows), len(flagged) - found))
     return pd.DataFrame(trials, columns=["seed", "planted", "found", "others", "flagged"])
