@@ -49,5 +49,7 @@ pin:  ## Rewrite constraints.txt with the newest versions; on 3.11, so that the 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[book,test,upstream]'
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[book,test]'
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt --only-binary aiconfigurator-core -e '.[upstream]' \
+		|| echo "The collection of tables has no wheel for this machine. The chapters that need it will be left out."
 	touch $@

@@ -7,7 +7,7 @@ import nbformat
 from sphinx.application import Sphinx
 from sphinx.config import Config
 
-from kernelscale.publish.page import as_page
+from kernelscale.publish.page import book_page
 
 
 def read_only_listed_pages(_: Sphinx, config: Config) -> None:
@@ -20,7 +20,7 @@ def read_only_listed_pages(_: Sphinx, config: Config) -> None:
 def lay_out_notebook(app: Sphinx, page: str, source: list[str]) -> None:
     """Turn computed prose into Markdown cells and fold the code. The download stays the real notebook."""
     if Path(app.env.doc2path(page)).suffix == ".ipynb":
-        source[0] = nbformat.writes(as_page(nbformat.reads(source[0], as_version=4)))
+        source[0] = nbformat.writes(book_page(nbformat.reads(source[0], as_version=4), Path(page).name))
 
 
 def drop_thebe(_app: Sphinx, _page: str, _template: str, context: dict[str, Any], _tree: object) -> None:

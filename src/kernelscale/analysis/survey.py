@@ -32,7 +32,7 @@ def survey(
 
     Args:
         tables: Names or paths, which the workers must be able to read.
-        keep_in: A folder for finished tables. They are not run again until they or the fitting code change.
+        keep_in: A folder for finished tables. They are not run again until they or the code change.
         n_jobs: As in joblib, whose `parallel_config` can also choose another backend, such as Dask's.
         report: Is called with each table's row as it finishes.
 
@@ -66,10 +66,9 @@ def _record_path(name: str, folder: PathLike | None) -> Path | None:
         content = checksum(name)
     except KernelscaleError:  # the task will record why
         return None
-    return (
-        Path(folder)
-        / f"{hashlib.sha256(repr((name, content, code_version())).encode()).hexdigest()[:32]}.json"
-    )
+    audit_code = [path.read_bytes() for path in sorted(Path(__file__).with_name("audit").glob("*.py"))]
+    key = repr((name, content, code_version(), audit_code))
+    return Path(folder) / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
 
 def _survey_table(name: str) -> Record:

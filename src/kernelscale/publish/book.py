@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from joblib import Parallel, delayed, parallel_config
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import replacing
 from kernelscale.publish.run import require_book_extra, run_notebook
+from kernelscale.tables.collection import FOLDER_VARIABLE, has_collection
 
 Report = Callable[[str], None]
 
@@ -54,7 +56,9 @@ def preview_page(root: Path, name: str, *, report: Report) -> Path:
 
 def refresh_notebooks(root: Path, sources: list[Path], *, report: Report) -> list[Path]:
     """Execute each stale source into the ``.ipynb`` beside it, and return the sources that ran."""
-    shared = _fingerprint(root, _NOTEBOOK_INPUTS)
+    if not has_collection():
+        sources = _leave_out(sources, report)
+    shared = _fingerprint(root, _NOTEBOOK_INPUTS) + os.environ.get(FOLDER_VARIABLE, "")
     inputs = {source: shared + _digest(source) for source in sources}
     stale = [source for source in sources if not _is_fresh(root, source, inputs[source])]
     report(f"{len(sources) - len(stale)} of {len(sources)} notebooks are up to date.")
@@ -73,6 +77,26 @@ def refresh_notebooks(root: Path, sources: list[Path], *, report: Report) -> lis
     if failures:
         raise KernelscaleError("\n\n".join(failures))
     return stale
+
+
+def _leave_out(sources: list[Path], report: Report) -> list[Path]:
+    """Pair the sources that need the collection with unexecuted notebooks, and return the others."""
+    import jupytext
+
+    from kernelscale.publish.page import needs_collection
+
+    notebooks = {source: jupytext.read(source) for source in sources}
+    left_out = [source for source in sources if needs_collection(notebooks[source])]
+    for source in left_out:
+        for position, cell in enumerate(notebooks[source].cells):
+            cell.id = f"cell-{position}"  # random ones would make the site stale at every build
+        _write_record(source.with_suffix(".ipynb"), jupytext.writes(notebooks[source], "ipynb"))
+    if left_out:
+        report(
+            f"Left out, because the collection of tables is not installed: {', '.join(s.stem for s in left_out)}. "
+            f"Install the upstream extra or set {FOLDER_VARIABLE} to build them."
+        )
+    return [source for source in sources if source not in left_out]
 
 
 def _check_root(root: Path) -> None:
@@ -143,4 +167,4 @@ def _record_path(root: Path, source: Path) -> Path:
 def _write_record(path: Path, content: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
-        draft.write_text(content)
+        draft.write_text(content, encoding="utf-8")
