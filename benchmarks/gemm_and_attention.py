@@ -1,7 +1,7 @@
 """GEMM and decode attention beside the peer: `python -m benchmarks.gemm_and_attention`.
 
-For each family and framework, two tables from different GPUs are drawn by a fixed seed. Tables that guided the
-laws are left out, and so is the Intel GPU, which the peer's adapter does not cover. Tables are cut as in
+For each family and framework, two tables from different GPUs are drawn by a fixed seed. Tables that guided
+the laws are left out, and so is the Intel GPU, which the peer's adapter does not cover. Tables are cut as in
 `other_tables`.
 """
 

@@ -93,7 +93,8 @@ def _leave_out(sources: list[Path], report: Report) -> list[Path]:
         _write_record(source.with_suffix(".ipynb"), jupytext.writes(notebooks[source], "ipynb"))
     if left_out:
         report(
-            f"Left out, because the collection of tables is not installed: {', '.join(s.stem for s in left_out)}. "
+            f"Left out, because the collection of tables is not installed: "
+            f"{', '.join(s.stem for s in left_out)}. "
             f"Install the upstream extra or set {FOLDER_VARIABLE} to build them."
         )
     return [source for source in sources if source not in left_out]

@@ -48,8 +48,8 @@ def book_page(notebook: NotebookNode, name: str) -> NotebookNode:
         return as_page(notebook)
     notice = new_markdown_cell(
         f"# Left out: `{name}`\n\nThis chapter reads the whole collection of tables, which was not there "
-        "when this copy of the book was built. Install the `upstream` extra, or set `KERNELSCALE_UPSTREAM` to "
-        "a copy of AIConfigurator's repository or unzipped wheel, and run `make book` again."
+        "when this copy of the book was built. Install the `upstream` extra, or set `KERNELSCALE_UPSTREAM` "
+        "to a copy of AIConfigurator's repository or unzipped wheel, and run `make book` again."
     )
     page: NotebookNode = new_notebook(cells=[notice], metadata=notebook.metadata)
     return page
