@@ -15,7 +15,7 @@ budget = 12  # how many shapes to propose measuring next
 # %%
 import warnings
 from pathlib import Path
-from textwrap import fill
+from textwrap import wrap
 
 import numpy as np
 import pandas as pd
@@ -153,9 +153,8 @@ drawn, curves = list(shapes)[:6], []
 axes = np.atleast_1d(plots.figure(min(len(drawn), 2), (len(drawn) + 1) // 2))
 for letter, kernel, ax in zip("ABCDEF", drawn, axes, strict=False):
     along = size_column(select(rows, {column: shapes[kernel][column] for column in kind.labels}))
-    plots.sweep(model, shapes[kernel], along, ax=ax).set_title(
-        fill(plots.plain(f"{letter}. {kernel[:120]}"), 40)
-    )
+    title = "\n".join(map(plots.plain, wrap(f"{letter}. {kernel}", 38)[:3]))
+    plots.sweep(model, shapes[kernel], along, ax=ax).set_title(title)
     if letter != "A":
         ax.get_legend().remove()
     if words := report.shape_words(pd.DataFrame([shapes[kernel]]), rows, kind, along, *kind.labels)[0]:

@@ -8,6 +8,7 @@
 
 # %% tags=["parameters"]
 table = "mla_decode"  # the path of your table, or a bundled name
+family = ""  # the kernel family, if it is not recognised
 earlier = ""  # an earlier table of the same family, to compare with
 budget = 5  # how many more shapes you have time to measure
 
@@ -36,20 +37,21 @@ budget = 5  # how many more shapes you have time to measure
 # %% tags=["show-input"]
 import kernelscale as ks
 
-rows = ks.load(table)
-print(f"{len(rows):,} rows, from {rows.latency.min():.3g} to {rows.latency.max():.3g} ms")
+rows = ks.load(table, family=family or None)
+fastest_ms, slowest_ms = rows.latency.min(), rows.latency.max()
+print(f"{len(rows):,} rows, from {fastest_ms:.3g} to {slowest_ms:.3g} ms")
 
 # %%
 import pandas as pd
 
 from kernelscale.kernels import FAMILIES, recognise
 from kernelscale.publish.phrases import listed
-from kernelscale.publish.prose import code, count, folded, markdown_table, percent, say
+from kernelscale.publish.prose import code, count, folded, markdown_table, say, show_table
 
-family = recognise(rows)
+kind = recognise(rows)
 say(f"""
-    Check that range first: a wrong unit shows there. This table was recognised as {code(family.name)}, whose
-    shape is {listed(map(code, family.dimensions))}. If yours is not recognised, pass `family=`.
+    Check that range first: a wrong unit shows there. This table was read as {code(kind.name)}, whose
+    shape is {listed(map(code, kind.dimensions))}. If yours is not recognised, name its `family`.
 """)
 needs = [(one.name, ", ".join(one.dimensions), ", ".join(one.text_columns)) for one in FAMILIES.values()]
 folded(
@@ -67,26 +69,29 @@ findings = ks.audit(rows)
 doubtful = findings[findings.check.isin(["invalid", "impossible", "outlier"])]
 kept = rows.drop(index=doubtful.row.unique())
 
-print(f"Findings: {len(findings):,}. Rows left out: {len(rows) - len(kept):,}.")
-for finding in doubtful.head(3).itertuples():
-    print(f"Row {finding.row}: {finding.detail}")
+print(f"Findings: {len(findings)}. Rows left out: {len(rows) - len(kept)}.")
 
-# %% [markdown]
-# ## 3. Fit, and estimate
-#
-# A shape uses the table's column names. We take the slowest row, and ask for three times its size.
+# %%
+if len(doubtful):
+    show_table(doubtful[["row", "check", "detail"]], max_rows=3)
 
 # %%
 from kernelscale.analysis.curves import size_column
 
 slowest = kept.nlargest(1, "latency")
-size = size_column(slowest if len(family.swept_columns(slowest.iloc[0])) == 1 else kept)
-shape = slowest.filter([*family.text_columns, *family.number_columns]).to_dict("records")[0]
+size = size_column(slowest if len(kind.swept_columns(slowest.iloc[0])) == 1 else kept)
+shape = slowest.filter([*kind.text_columns, *kind.number_columns]).to_dict("records")[0]
 shape[size] *= 3
+say(f"""
+    ## 3. Fit, and estimate
+
+    A shape uses the table's column names. We take the slowest row, and triple its {code(size)}:
+
+    {code(f"shape = {shape}")}
+""")
 
 # %% tags=["show-input"]
 model = ks.fit(kept)
-print(shape)
 print(model.estimate(**shape))
 
 # %% [markdown]
@@ -99,15 +104,16 @@ print(model.estimate(**shape))
 # since dropping the hard ones would flatter the score.
 
 # %% tags=["show-input"]
-hidden = ks.held_out(rows, "gaps")
-errors = hidden.error.abs()
-print(f"{errors.count():,} hidden rows: median error {errors.median():.1%}, worst {errors.max():.0%}")
+try:
+    errors = ks.held_out(rows, "gaps").error.abs()
+    print(f"Median error {errors.median():.1%}, worst {errors.max():.0%}")
+except ks.KernelscaleError as refusal:
+    print(f"Too few rows are left for this test. {refusal}")
 
 # %%
-inside = hidden.true_ms.between(hidden.low_ms, hidden.high_ms).sum() / errors.count()
 say(f"""
-    The 90% intervals held {percent(inside)} of these rows. Use `"beyond"` in place of `"gaps"` to test larger
-    sizes, and `"unseen"` to test other architectures. [The accuracy chapter](accuracy.ipynb) explains each.
+    Use `"beyond"` in place of `"gaps"` to test larger sizes, and `"unseen"` to test other architectures.
+    [The accuracy chapter](accuracy.ipynb) explains each.
 
     ## 5. Choose what to measure next
 
@@ -131,7 +137,7 @@ print(to_csv_text(wanted))
 # %%
 backends = sorted(rows.kernel_source.unique()) if "kernel_source" in rows else []
 if earlier:
-    old, new = ks.load(earlier), rows
+    old, new = ks.load(earlier, family=kind), rows
 elif len(backends) > 1:
     old, new = (rows[rows.kernel_source == backend] for backend in backends[:2])
     say(

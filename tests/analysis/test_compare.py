@@ -114,7 +114,7 @@ def test_a_missing_label_is_assumed_only_if_there_is_one_candidate(bmm):
     bare = remeasured(one)[["num_tokens", "num_heads", "latency"]]
     found = ks.compare(one, bare)
     assert "has no bmm_dtype, and is taken to have fp8" in notes(found)
-    assert "one curve, so no interval" in str(found)
+    assert "one curve, so no interval" in found.headline
     assert found.coefficients.empty
     assert ks.compare(bmm, bare).shared.empty
 

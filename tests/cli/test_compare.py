@@ -32,7 +32,7 @@ def test_no_shared_shape_is_an_answer_but_never_passes_a_threshold(cli):
     line = "compare old.csv new.csv --only-old num_heads=32 --only-new num_heads=64"
     status, out, _ = cli(line)
     assert status == 0
-    assert "num_heads (32 against 64)" in out
+    assert "num_heads (32 against 64)" in " ".join(out.split())
     assert json.loads(cli(line, "--format", "json")[1])["overall"] == []
     assert cli(line, "--fail-above", 2)[0] == 2
 

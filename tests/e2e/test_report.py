@@ -59,7 +59,7 @@ def test_markup_in_labels_names_and_parameters_stays_text(shell, tmp_path):
         f"The law for {MARKUP}fp8",
         f"Device\n{MARKUP}",
         "outlier",
-        "\n\"'=1+1 <",
+        ",\"'=1+1 <",
     ):
         assert phrase in page.text
     assert f"Rows\n{len(rows)}\n" in page.text

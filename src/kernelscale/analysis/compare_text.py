@@ -13,12 +13,12 @@ _SHOWN = 5
 
 def describe(found: "Comparison") -> str:
     """The answer first, then the tables behind it, then the notes."""
-    parts = [_line(found.title), _wrap(found.headline)]
+    parts = [_wrap(found.title), _wrap(found.headline)]
     if len(found.shared):
         parts += [f"By kernel\n{_ratios(found.by_kernel)}"]
         if len(found.by_regime):
             parts += [f"By regime, which is what dominates the old law\n{_ratios(found.by_regime)}"]
-        parts += [_regressions(found.regressions.head(_SHOWN)), _coefficients(found.coefficients)]
+        parts += [_regressions(found), _coefficients(found.coefficients)]
     for side, rows in (("old", found.only_old), ("new", found.only_new)):
         if len(rows):
             counts = rows.kernel.value_counts()
@@ -34,9 +34,7 @@ def _line(value: object) -> str:
 
 
 def _wrap(sentence: str, indent: str = "") -> str:
-    return fill(
-        _line(sentence), 110, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
+    return fill(_line(sentence), 78, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -61,17 +59,19 @@ def _ratios(groups: pd.DataFrame) -> str:
     return _table(["new/old", "95% interval", "middle 80%", "shapes", name], rows)
 
 
-def _regressions(worst: pd.DataFrame) -> str:
+def _regressions(found: "Comparison") -> str:
+    worst = found.regressions.head(_SHOWN)
     if worst.empty:
         return "No shared shape is slower."
     columns = list(worst.columns[: list(worst.columns).index("kernel")])
+    columns = [column for column in columns if found.shared[column].nunique() > 1] or columns
     rows = [
         [
             f"{row['ratio']:.3f}",
             f"{row['old_ms']:.4g}",
             f"{row['new_ms']:.4g}",
             " ".join(f"{column}={row[column]}" for column in columns if column != "kernel_source")
-            + (f" ({row['kernel_source']})" if "kernel_source" in row else ""),
+            + (f" ({row['kernel_source']})" if "kernel_source" in columns else ""),
         ]
         for row in worst.to_dict("records")
     ]
@@ -84,7 +84,7 @@ def _coefficients(changes: pd.DataFrame) -> str:
         return ""
     moved = changes[changes.moved]
     if moved.empty:
-        return "No coefficient of the law moved by more than its error."
+        return "No coefficient moved by both two standard errors and 1% of the time."
     rows = [
         [
             f"{row['effect']:.3f}",

@@ -13,7 +13,7 @@ from kernelscale.errors import KernelscaleError, KernelscaleWarning
 from kernelscale.estimator import Estimator
 from kernelscale.holdouts import HOLDOUTS, held_out
 from kernelscale.kernels import Family
-from kernelscale.measurements import UNSPECIFIED, prepare, select
+from kernelscale.measurements import prepare, select
 from kernelscale.tables import Source, load
 
 _UNSEEN_ROWS = 30_000  # each hidden architecture costs a whole fit, so a large table hides fewer
@@ -70,20 +70,9 @@ def typical_shapes(reading: Reading) -> dict[str, dict[str, Any]]:
     labels, rows = list(reading.model.family.labels), reading.rows
     kernels = reading.model.summary().kernels.sort_values("rows", ascending=False, kind="stable")
     return {
-        kernel_name(kernel.kernel): nearest_shape(
-            rows[(rows[labels] == kernel[labels]).all(axis=1)], {}
-        ).shape
+        kernel.kernel: nearest_shape(rows[(rows[labels] == kernel[labels]).all(axis=1)], {}).shape
         for _, kernel in kernels.iterrows()
     }
-
-
-def kernel_name(name: str) -> str:
-    """A kernel's name, less the labels that a hand-made table leaves out.
-
-    >>> kernel_name("unspecified, fp8"), kernel_name("unspecified, unspecified")
-    ('fp8', 'unlabelled kernel')
-    """
-    return ", ".join(part for part in name.split(", ") if part != UNSPECIFIED) or "unlabelled kernel"
 
 
 def shape_words(shapes: pd.DataFrame, rows: pd.DataFrame, family: Family, *skip: str) -> list[str]:
@@ -95,11 +84,12 @@ def shape_words(shapes: pd.DataFrame, rows: pd.DataFrame, family: Family, *skip:
 
 def finding_words(group: Mapping[Any, Any]) -> str:
     """One row of an audit's `groups`, as plain text."""
-    case = ("" if pd.isna(group["row"]) else f"row {group['row']}, ") + group["worst"]
+    case = "" if pd.isna(group["row"]) else f"row {group['row']}, "
     if group["count"] == 1:
-        return str(case if pd.isna(group["row"]) else f"At {case}")
-    where = f" ({group['where']})" if group["where"] else ""
-    return f"{group['count']:,} in {kernel_name(group['kernel'])}{where}, such as {case}"
+        return f"{case and 'At '}{case}{group['worst']}"
+    about = "; ".join(filter(None, [group["kernel"], group["where"]]))
+    worst = group["worst"].removeprefix(group["kernel"]).lstrip()
+    return f"{group['count']:,}{about and ' at '}{about}, such as {case}{worst}"
 
 
 def fenced(content: str) -> str:
