@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from kernelscale.cli import audit, compare, estimate, fit, report, run
+from kernelscale.cli import audit, compare, estimate, fit, report, run, tables
 from kernelscale.cli.common import tell
 from kernelscale.errors import KernelscaleError
 
@@ -21,6 +21,7 @@ __all__ = ["app", "main", "plain_messages", "tell"]
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
+app.command()(tables.tables)
 app.command()(estimate.estimate)
 app.command()(fit.fit)
 app.command()(audit.audit)

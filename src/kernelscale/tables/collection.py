@@ -42,7 +42,7 @@ _DATA_FOLDERS = (
     ".",
 )
 _FILE_NAME = re.compile(r"(\w+)_perf\.(?:parquet|txt|csv)(?:\.gz)?")
-_WAY_OUT = (
+WAY_OUT = (
     "Install the extra with pip install '.[upstream]' in a checkout of kernelscale, "
     f"or set {FOLDER_VARIABLE} to a copy of AIConfigurator's repository or wheel."
 )
@@ -72,13 +72,13 @@ def data_folder(folder: PathLike | None = None) -> Path:
     """The folder with one subfolder per GPU: under `folder`, `$KERNELSCALE_UPSTREAM` or the extra."""
     chosen = _default_folder() if folder is None else folder
     if chosen is None:
-        raise KernelscaleError(f"The collection of tables is not installed. {_WAY_OUT}")
+        raise KernelscaleError(f"The collection of tables is not installed. {WAY_OUT}")
     for inside in _DATA_FOLDERS:
         data = Path(chosen).expanduser() / inside
         if any(next(data.glob("*/" * depth + "*_perf.*"), None) for depth in (4, 3)):
             return data
     raise KernelscaleError(
-        f"{os.fspath(chosen)} holds no tables laid out as GPU/framework/version/kind_perf.txt. {_WAY_OUT}"
+        f"{os.fspath(chosen)} holds no tables laid out as GPU/framework/version/kind_perf.txt. {WAY_OUT}"
     )
 
 
