@@ -33,6 +33,11 @@ class _ThisPython(AsyncKernelManager):
         if self.has_trait("transport_encryption") and zmq.has("curve"):
             self.transport_encryption = "auto"  # a recent kernel warns on every start without it
 
+    async def _async_interrupt_kernel(self) -> None:
+        # Shutting down starts with an interrupt, which an idle kernel sometimes reports as an error.
+        if not self.shutting_down:
+            await super()._async_interrupt_kernel()
+
 
 def execute(
     source: Path, parameters: Mapping[str, object], *, progress: bool = False, cwd: Path | None = None
