@@ -37,6 +37,30 @@ CASES = {
         ["Nemotron", "A decode step takes"],
     ),
 }
+# The same for the chapters on the collection, after the chapter's name and the table that the rows are from.
+COLLECTION_CASES = {
+    "gemm": (
+        "gemm",
+        "vllm/0.24.0/gemm",
+        "gemm_dtype == 'fp8' and n in (1024, 4096) and k in (2048, 4096)",
+        ["fp8 in place of bfloat16", "a 4,096 × 4,096 layer", "no shape in both FP8 and 16 bits"],
+        ["Llama"],
+    ),
+    "decode_attention": (
+        "decode_attention",
+        "vllm/0.24.0/decode_attention",
+        "kv_cache_dtype == 'fp8' and head_dim == 64 and num_heads == 8 and window_size == 0",
+        ["head_dim = 64 in place of 128", "only one window size", "no shape in both FP8 and 16 bits"],
+        ["Qwen3-32B", "an FP8 cache saves"],
+    ),
+    "nccl": (
+        "collectives",
+        "nccl/2.29.2/nccl",
+        "num_gpus <= 4 and nccl_dtype == 'half' and op_name != 'alltoall'",
+        ["num_gpus = 4 in place of 8", "needs a table of each kind", "its two halves"],
+        ["eager takes", "the custom all-reduce takes"],
+    ),
+}
 
 
 def prose_of(name, table, folder):
@@ -49,17 +73,26 @@ def prose_of(name, table, folder):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_chapter_follows_another_gpus_table(name, tmp_path):
-    kept, fresh, stale = CASES[name]
-    bundled = ks.load(name)
-    table = bundled.query(kept).replace("float16", "bfloat16").assign(device="Acme Z1")
+    check_rerun(name, ks.load(name), *CASES[name], tmp_path)
+
+
+@pytest.mark.usefixtures("collection")
+@pytest.mark.parametrize("case", COLLECTION_CASES)
+def test_a_chapter_on_the_collection_follows_another_gpus_table(case, tmp_path):
+    name, source, *expected = COLLECTION_CASES[case]
+    check_rerun(name, ks.load(f"h200_sxm/{source}"), *expected, tmp_path)
+
+
+def check_rerun(name, original, kept, fresh, stale, folder):
+    table = original.query(kept).replace("float16", "bfloat16").assign(device="Acme Z1")
     table["latency"] *= 1.7
 
-    prose = prose_of(name, table, tmp_path)
+    prose = prose_of(name, table, folder)
 
     stack = f"timed on the Acme Z1 under {table.framework.iloc[0]}"
     for phrase in [*fresh, stack, f"at {table.latency.min() * 1e3:#.3g} µs to", "peaks are not known"]:
         assert phrase in prose
-    for phrase in [*stale, bundled.device.iloc[0].removeprefix("NVIDIA "), " nan"]:
+    for phrase in [*stale, original.device.iloc[0].removeprefix("NVIDIA "), " nan"]:
         assert phrase not in prose
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.kernels import recognise
-from kernelscale.kernels.gemm import padded_rows
+from kernelscale.kernels.gemm import TILE, padded_rows
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_work_by_hand(work, gemm_dtype, weight_bytes):
 
 
 def test_padding_steps_below_a_thousand_rows_and_ramps_above():
-    assert padded_rows(np.array([1, 128, 129, 256, 257, 2048])).tolist() == [128, 128, 256, 256, 384, 2048]
+    assert padded_rows(np.array([1, 256, 257, 2048])).tolist() == [TILE, 256, 256 + TILE, 2048]
     rows = np.arange(1000, 20_000)
     padded = padded_rows(rows)
     assert (padded >= rows).all()

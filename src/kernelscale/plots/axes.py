@@ -24,6 +24,8 @@ _NAMES = {
     "attn_dtype": "Attention precision", "kv_cache_dtype": "Cache precision", "flops": "Arithmetic (FLOPs)",
     "bytes": "Memory traffic (bytes)", "size": "Size along the curve", "error": "Estimate / measured",
     "basis": "Basis", "bound": "Bound", "method": "Method", "kernel": "Kernel", "table": "Table",
+    "m": "Tokens (m)", "n": "Outputs (n)", "k": "Inputs (k)", "gemm_dtype": "Precision", "num_gpus": "GPUs",
+    "message_size": "Message (elements)", "backend": "Backend",
 }  # fmt: skip
 
 

@@ -4,8 +4,8 @@ The sections that chapters share are in `sections`, their rules of thumb in `thu
 """
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -56,6 +56,7 @@ class Chapter:
         shape: The shape followed, with every column.
         note: Markdown that says how that shape differs from the one asked for, or "".
         is_bundled: Whether this is the book's own table, whose collector the chapter describes.
+        only: What selects the rows that `model` was fitted to. It is empty if they all were.
     """
 
     rows: pd.DataFrame
@@ -63,6 +64,7 @@ class Chapter:
     shape: dict[str, Any]
     note: str
     is_bundled: bool
+    only: dict[str, Any] = field(default_factory=dict)
 
     @property
     def family(self) -> Family:
@@ -76,8 +78,9 @@ class Chapter:
 
     @cached_property
     def kernel_rows(self) -> pd.DataFrame:
-        """The rows that share the shape's labels, and so its law."""
-        return self.like(*self.family.conditions, *self.family.number_columns)
+        """The rows that share the shape's labels, and so its law, and that the law was fitted to."""
+        free = (*self.family.conditions, *self.family.number_columns)
+        return self.like(*(column for column in free if column not in self.only))
 
     def follow(self, **changes: Any) -> "Chapter":
         """The same table, following the measured shape that is nearest after these changes."""
@@ -159,22 +162,31 @@ class Chapter:
         return (self.variant(**labels) if self.shape else {}) | dict(changes)
 
 
-def open_chapter(table: Source, family: str, **wanted: Any) -> Chapter:
+def open_chapter(
+    table: Source, family: str | Sequence[str], *, fit_like: Sequence[str] = (), **wanted: Any
+) -> Chapter:
     """Load and fit a table of this family, and follow `wanted`, or the nearest shape that was measured.
+
+    With several families, the table may hold any of them. To save time on a large table, only the rows that
+    match the shape in the columns `fit_like` are fitted.
 
     >>> chapter = open_chapter("mla_bmm", "mla_bmm", bmm_dtype="bf16", num_heads=100, num_tokens=300)
     >>> chapter.shape["num_heads"], chapter.at().basis, chapter.gpu
     (128, 'interpolated', 'H200')
     """
+    families = [family] if isinstance(family, str) else family
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", KernelscaleWarning)  # `show_source` gives them as prose
         ready = prepare(table)
-        if ready.family is not find_family(family):
+        if ready.family not in map(find_family, families):
             raise KernelscaleError(
-                f"This chapter needs a table of {family}, but that one holds {ready.family.name}. "
-                "Run that family's chapter, or give another table."
+                f"This chapter needs a table of {' or '.join(families)}, but that one holds "
+                f"{ready.family.name}. Run that family's chapter, or give another table."
             )
-        model = cached_fit(table)
-    rows = ready.rows.join(work(ready.rows, family)[["flops", "bytes"]])
-    rows.attrs["family"] = family
-    return Chapter(rows, model, {}, "", isinstance(table, str) and table in BUNDLED).follow(**wanted)
+        nearest = nearest_shape(ready.rows, wanted)
+        only = {column: nearest.shape[column] for column in fit_like if ready.rows[column].nunique() > 1}
+        model = cached_fit(table, **only)
+    rows = ready.rows.join(work(ready.rows, ready.family.name)[["flops", "bytes"]])
+    rows.attrs["family"] = ready.family.name
+    is_bundled = isinstance(table, str) and table in BUNDLED
+    return Chapter(rows, model, nearest.shape, text(nearest.note), is_bundled, only)

@@ -26,8 +26,11 @@ from kernelscale.publish.prose import (
 )
 
 
-def show_source(chapter: Chapter) -> None:
-    """Say what the table holds, what was set aside, and whether the shape asked for had to change."""
+def show_source(chapter: Chapter, *, described: bool = False) -> None:
+    """Say what the table holds, what was set aside, and whether the shape asked for had to change.
+
+    `described` says that the chapter's account of what was timed holds, though the table is not bundled.
+    """
     stack, latency = chapter.model.stack, chapter.rows.latency
     software = " ".join(text(stack[column]) for column in ("framework", "version") if column in stack)
     caveat = "The description above is of the book's own table. Check that this one timed the same thing."
@@ -35,7 +38,11 @@ def show_source(chapter: Chapter) -> None:
         The table holds {count(len(latency), "shape")}, timed on the {chapter.gpu}
         {software and f"under {software} "}at {duration(latency.min())} to {duration(latency.max())} a call.
     """)
-    notes = [*([] if chapter.is_bundled else [caveat]), chapter.note, *map(text, chapter.model.notes)]
+    if chapter.only:
+        kept = listed(code(f"{column}={value}") for column, value in chapter.only.items())
+        say(f"To keep it quick, this chapter's law is fitted to the rows with {kept}.")
+    notes = [*([] if chapter.is_bundled or described else [caveat]), chapter.note]
+    notes += map(text, chapter.model.notes)
     if any(notes):
         say(":::{note}\n" + "\n\n".join(filter(None, notes)) + "\n:::")
 
@@ -62,7 +69,7 @@ def show_roofline(chapter: Chapter) -> None:
 
 def show_baseline(chapter: Chapter) -> None:
     """Fit a power law to the shape's kernel, and draw it on the shape's curve beside the law."""
-    rows = chapter.like(*chapter.family.number_columns)
+    rows = chapter.like(*(column for column in chapter.family.number_columns if column not in chapter.only))
     baseline = fit_power_law(rows.drop(columns=["flops", "bytes"]), family=chapter.family.name)
     fit, along = baseline.kernels.iloc[0], size_column(rows)
     exponents = listed(
@@ -100,7 +107,7 @@ def show_fitted_law(chapter: Chapter) -> None:
     if len(fast := terms[(terms.value > terms.peak) & np.isfinite(terms.standard_error)]):
         say(f"""
             The fit puts {listed(map(code, fast.term))} above the peak. Read that as a price, not a
-            speed: part of the count may be served from the GPU's cache, or be paid for by another term.
+            speed: part of the count may be avoided, as by the GPU's cache, or be paid for by another term.
         """)
 
 
@@ -109,7 +116,7 @@ def show_worked(chapter: Chapter) -> None:
     steps, found = chapter.model.explain(**chapter.shape), chapter.at()
     law_ms = steps.contribution_ms.sum()
     shown = steps[steps.alone_ms >= 0.005 * law_ms]
-    units = {"byte": "B", "FLOP": "FLOP"}
+    units = {"byte": "B", "link byte": "B", "FLOP": "FLOP"}
     counted = [
         amount(value, units[unit]) if unit in units else count(value)
         for value, unit in zip(shown["count"], shown.unit, strict=True)

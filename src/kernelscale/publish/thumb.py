@@ -10,11 +10,11 @@ from scipy.optimize import least_squares
 
 from kernelscale.publish.prose import count, duration, percent, say
 
-_RATES = {"byte": "TB/s", "FLOP": "TFLOP/s"}
+_RATES = {"byte": ("TB/s", 1e-9), "link byte": ("GB/s", 1e-6), "FLOP": ("TFLOP/s", 1e-9)}
 _ROWS_PER_CONSTANT = 3
 _NEGLIGIBLE = 0.03  # a term that never reaches this share of a latency is not worth remembering
 
-# For each term's name in prose: its count for every row, and "byte", "FLOP" or "each".
+# For each term's name in prose: its count for every row, and "byte", "link byte", "FLOP" or "each".
 Counts = Mapping[str, tuple[Any, str]]
 
 
@@ -84,8 +84,9 @@ def show_thumb(
 
 def _rounded(name: str, unit: str, price_ms: float) -> tuple[float, str]:
     if unit in _RATES:
-        rate = float(f"{1e-9 / price_ms:.2g}")
-        return 1e-9 / rate, f"{name} ÷ {rate:,.10g} {_RATES[unit]}"
+        rate_unit, unit_price_ms = _RATES[unit]
+        rate = float(f"{unit_price_ms / price_ms:.2g}")
+        return unit_price_ms / rate, f"{name} ÷ {rate:,.10g} {rate_unit}"
     price_ms = float(f"{price_ms:.2g}")
     digits, suffix = duration(price_ms).split() if price_ms >= 1e-3 else (str(price_ms * 1e6), "ns")
     time = f"{float(digits.replace(',', '')):.6g} {suffix}"
