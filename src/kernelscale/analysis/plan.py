@@ -37,7 +37,7 @@ def plan(
         measured: The table so far. Its shapes are not chosen again, and its latencies show where the
             estimator is weak.
         family: The kernel family, where the columns do not settle it.
-        seed: Settles ties, and which candidates are weighed when there are very many.
+        seed: Another seed gives another plan, about as good.
 
     >>> chosen = plan("mla_bmm", budget=40)
     >>> len(chosen), chosen.index.is_unique, chosen.bmm_dtype.nunique()

@@ -1,7 +1,7 @@
 """Take shapes one at a time, each the one that removes the most doubt about all the others.
 
-Doubt is the posterior variance of log latency, which depends on where measurements are and not on their
-values. Its matrix is dense, so large kernels are cut into blocks of similar curves.
+Doubt is the posterior variance of log latency. Its matrix is dense, so a long list of candidates is sampled,
+and a large kernel is cut into blocks of similar curves, which compete for the budget.
 """
 
 import heapq
@@ -14,70 +14,86 @@ from scipy.linalg import cholesky, solve_triangular
 from kernelscale.analysis.plan_belief import Belief
 from kernelscale.model.correction import Array
 
-S = dict(pairs=40e6, big=5000, pool=12000, per=4, power=1.0, own=1.0)
+POOL, POOL_PER_PICK, POOL_PER_KERNEL = 7000, 4, 200  # the least numbers of candidates to weigh
+MAX_PAIRS = 30e6  # in the matrices of all blocks together
+BLOCK_ROWS = (400, 3000)
+STEPS_AT_ONCE = 48  # picks between two updates of a block's matrix
 
 
 def search(beliefs: list[Belief], budget: int, generator: np.random.Generator) -> Array:
     """The `rows` of up to `budget` unmeasured shapes, best first."""
     candidates = sum(int((~belief.measured).sum()) for belief in beliefs)
-    share = min(1.0, max(S["pool"], S["per"] * budget) / candidates)
+    budget = min(budget, candidates)
+    share = min(1.0, max(POOL, POOL_PER_PICK * budget) / candidates)
     rows = share * candidates + sum(int(belief.measured.sum()) for belief in beliefs)
-    limit = int(np.clip(S["pairs"] / rows, 400, S["big"]))
-    streams = []
+    limit, streams = int(np.clip(MAX_PAIRS / rows, *BLOCK_ROWS)), []
     for belief in beliefs:
         free = generator.permutation(np.flatnonzero(~belief.measured))
-        pool = free[: max(int(np.ceil(share * len(free))), 200)]
+        pool = free[: max(int(np.ceil(share * len(free))), POOL_PER_KERNEL)]
         blocks = _blocks(belief, np.concatenate([np.flatnonzero(belief.measured), pool]), limit)
         for number, block in enumerate(blocks):
-            if not belief.measured[block].all():
-                is_first = number == 0 and not belief.measured.any()
-                streams.append(_greedy(belief, block, len(free) / len(pool), 1 / len(blocks), is_first))
+            if unknown := int((~belief.measured[block]).sum()):
+                # Uneven weights keep two dtypes on one grid from getting the very same shapes.
+                weights = len(free) / len(pool) * generator.uniform(0.75, 1.25, unknown)
+                picks = _pick(belief, block, weights, 1 / len(blocks))
+                streams.append(picks if number or belief.measured.any() else _urgent(picks))
     best = heapq.merge(*streams, key=lambda pick: -pick[0])
-    return np.array([row for _, row in islice(best, min(budget, candidates))], np.intp)
+    return np.array([row for _, row in islice(best, budget)], np.intp)
+
+
+def _urgent(picks: Iterator[tuple[float, int]]) -> Iterator[tuple[float, int]]:
+    """A kernel without any measurement has no estimate at all, so its first goes before every second."""
+    gain, row = next(picks)
+    yield 1e9 + gain, row
+    yield from picks
 
 
 def _blocks(belief: Belief, some: Array, limit: int) -> list[Array]:
-    """Halve the shapes across their widest direction until each part is small. Curves stay whole if they can."""
+    """Halve the shapes, between curves and across their widest direction, until each part is small."""
     if len(some) <= limit:
         return [some]
     places = belief.places(some)
-    axis = places[:, places.std(axis=0).argmax()]
-    order = np.lexsort([belief.position.size[some], belief.curve[some], axis])
-    return [
-        block for half in np.array_split(order, 2) for block in _blocks(belief, some[np.sort(half)], limit)
-    ]
+    order = np.lexsort([belief.position.size[some], belief.curve[some], places[:, places.std(0).argmax()]])
+    halves = (some[np.sort(half)] for half in np.array_split(order, 2))
+    return [block for half in halves for block in _blocks(belief, half, limit)]
 
 
-def _greedy(
-    belief: Belief, block: Array, weight: float, law_share: float, is_first: bool
-) -> Iterator[tuple[float, int]]:
+def _pick(belief: Belief, block: Array, weights: Array, law_share: float) -> Iterator[tuple[float, int]]:
     """Each unmeasured shape of a block in turn, with the error that it is expected to save."""
+    rows = belief.rows[block[~belief.measured[block]]]
+    covariance, noise, difficulty = _given_measurements(belief, block, law_share)
+    free = np.ones(len(rows), bool)
+    while free.any():
+        variance = np.maximum(covariance.diagonal(), 0) + noise
+        # The mean error is a sum of standard deviations, so a cut in variance counts more where it is small.
+        worth = (weights * difficulty * free / np.sqrt(variance)).astype(np.float32)
+        reach = np.einsum("ij,ij,j->i", covariance, covariance, worth).astype(float)
+        steps = np.empty((min(int(free.sum()), STEPS_AT_ONCE), len(rows)), np.float32)
+        for step in range(len(steps)):
+            gain = np.where(free, reach / variance, -np.inf)
+            best = int(gain.argmax())
+            yield float(gain[best]), int(rows[best])
+            free[best], earlier = False, steps[:step]
+            steps[step] = (covariance[best] - earlier[:, best] @ earlier) / variance[best] ** 0.5
+            new, pull = steps[step], worth * steps[step]
+            reach += new * (new * (pull @ new) - 2 * (covariance @ pull - (earlier @ pull) @ earlier))
+            variance = np.maximum(variance - new**2, noise)
+        covariance -= steps.T @ steps
+
+
+def _given_measurements(belief: Belief, block: Array, law_share: float) -> tuple[Array, Array, Array]:
+    """The covariance and noise of a block's unmeasured shapes, and how far misses near them exceed both."""
     known = int(belief.measured[block].sum())  # they come first
     prior, noise = belief.covariance(block, law_share), belief.noise(block)
-    if known:
-        factor = cholesky(prior[:known, :known] + np.diag(noise[:known]), lower=True)
-        told = solve_triangular(factor, prior[:known, known:], lower=True).astype(np.float32)
-        prior, noise, block = prior[known:, known:] - told.T @ told, noise[known:], block[known:]
-    weights = (weight * belief.scale[block]).astype(np.float32)
-    free = np.ones(len(block), bool)
-    while free.any():
-        variance = np.maximum(prior.diagonal(), 0) + noise
-        w = (weights * free / variance ** (S["power"] / 2)).astype(np.float32)
-        reach = np.einsum("ij,ij,j->i", prior, prior, w).astype(float)
-        steps = np.empty(
-            (min(int(free.sum()), max(8, min(int((~free).sum()) // 2, 64))), len(block)), np.float32
-        )
-        for step in range(len(steps)):
-            gain = np.where(
-                free,
-                reach / variance + S["own"] * w / weight * (variance - (variance - noise) ** 2 / variance),
-                -np.inf,
-            )
-            best = int(gain.argmax())
-            yield float(gain[best]) + 1e9 * is_first, int(belief.rows[block[best]])
-            is_first, free[best], earlier = False, False, steps[:step]
-            steps[step] = new = (prior[best] - earlier[:, best] @ earlier) / np.float32(variance[best] ** 0.5)
-            pull = w * new
-            reach += new * (new * (pull @ new) - 2 * (prior @ pull - (earlier @ pull) @ earlier))
-            variance = np.maximum(variance - new**2, noise)
-        prior -= steps.T @ steps
+    if not known:
+        return prior, noise, np.ones(len(block))
+    factor = cholesky(prior[:known, :known] + np.diag(noise[:known]), lower=True)
+    root = solve_triangular(factor, np.eye(known), lower=True)
+    told = root.astype(np.float32) @ prior[:known, known:]
+    # Each measurement's miss when forecast from the others, in standard deviations; 0.8 is the usual one.
+    misses = np.abs(root.T @ root @ belief.residuals[block[:known]]) / np.linalg.norm(root, axis=0)
+    surprise = np.where(belief.has_law, np.minimum(misses / 0.8, 4), 1)
+    spread = np.sqrt(prior.diagonal())
+    nearness = np.maximum(prior[:known, known:] / np.outer(spread[:known], spread[known:]), 0.01) ** 4
+    difficulty = (surprise @ nearness + (surprise.sum() + 5) / (known + 5)) / (nearness.sum(axis=0) + 1)
+    return prior[known:, known:] - told.T @ told, noise[known:], difficulty

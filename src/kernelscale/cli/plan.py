@@ -1,0 +1,51 @@
+"""``kernelscale plan``: which shapes to measure with a short GPU slot."""
+
+from typing import Annotated, Any
+
+import typer
+
+from kernelscale.cli import common
+from kernelscale.errors import KernelscaleError
+
+
+def plan(
+    shapes: Annotated[
+        str | None,
+        typer.Argument(help="The candidates: a file of shapes, or a table whose latencies are ignored."),
+    ] = None,
+    budget: Annotated[int, typer.Option("--budget", help="How many shapes to choose.")] = 200,
+    measured: Annotated[
+        list[str] | None,
+        typer.Option("--measured", metavar="TABLE", help="The measurements so far. May be repeated."),
+    ] = None,
+    family: common.FamilyOption = None,
+    seed: Annotated[int, typer.Option("--seed", help="Another seed gives another, equally good plan.")] = 0,
+    form: Annotated[
+        common.Format | None, typer.Option("--format", help="CSV (the default), JSON or a table for people.")
+    ] = None,
+    output: common.OutputOption = None,
+) -> None:
+    """Choose the shapes most worth measuring, best first.
+
+    With --measured alone, the candidates are that table's holes, its midpoints and one step past each curve.
+
+    Example: kernelscale plan moe --budget 500 -o shapes.csv
+    """
+    inputs = common.input_paths(shapes, *(measured or []))
+    form = common.choose_format(form, output, inputs) if output else form or common.Format.CSV
+    if shapes is None and not measured:
+        raise KernelscaleError("There is nothing to choose from. Name a file of shapes, or give --measured.")
+
+    import kernelscale as ks
+    from kernelscale.analysis.plan_candidates import candidates
+    from kernelscale.measurements import STACK_COLUMNS
+    from kernelscale.tables.names import LATENCY_EXPONENTS
+
+    table: Any = ks.load(list(measured), family=family) if measured else None
+    offered = candidates(table, family=family) if shapes is None else shapes
+    chosen = ks.plan(offered, budget, measured=table, family=family, seed=seed)
+    if len(chosen) < budget:
+        common.tell(f"The budget is {budget:,}, but the candidates hold only {len(chosen):,} unmeasured.")
+    # What describes an earlier run would pass for a result of the new one.
+    stale = [*LATENCY_EXPONENTS, *STACK_COLUMNS, "power", "power_limit"]
+    common.emit(common.render(chosen.drop(columns=stale, errors="ignore"), form), output, inputs)
