@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kernelscale.analysis.audit import audit
     from kernelscale.analysis.compare import compare
     from kernelscale.analysis.plan import plan
+    from kernelscale.analysis.transfer import transfer
     from kernelscale.cache import cached_fit, estimate
     from kernelscale.estimator import Estimate, Estimator
     from kernelscale.fitting import fit
@@ -35,6 +36,7 @@ _MODULES = {
     "load": "tables",
     "plan": "analysis.plan",
     "score": "holdouts",
+    "transfer": "analysis.transfer",
     "work": "measurements",
 }
 
@@ -53,6 +55,7 @@ __all__ = [
     "load",
     "plan",
     "score",
+    "transfer",
     "work",
 ]
 
