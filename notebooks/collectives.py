@@ -28,7 +28,17 @@ from kernelscale.kernels import Shape
 from kernelscale.publish import sections
 from kernelscale.publish.chapter import open_chapter
 from kernelscale.publish.phrases import against, amount, exercise, times, wins_from
-from kernelscale.publish.prose import code, count, duration, percent, say, show_figure, show_table, text
+from kernelscale.publish.prose import (
+    code,
+    count,
+    duration,
+    number,
+    percent,
+    say,
+    show_figure,
+    show_table,
+    text,
+)
 from kernelscale.publish.thumb import show_thumb
 from kernelscale.tables.collection import is_name
 
@@ -132,7 +142,7 @@ show_figure(
 say(f"""
     Read the left panel as *latency plus bandwidth*: a fixed cost for the GPUs to signal each other, and then
     a price for each byte. On {count(gpus, "GPU")} the smallest messages take {duration(floor_ms)}, and the
-    best rate is {count(best)} GB/s, or {percent(best / link)} of the dashed line.
+    best rate is {number(best)} GB/s, or {percent(best / link)} of the dashed line.
 """)
 if has_both_ends:
     say(f"""
@@ -195,7 +205,7 @@ if len(duel):
     )
     ratio = (duel.Custom / duel.NCCL).sort_index()
     level = wins_from(0.95 / ratio)
-    ending = "It is still more than 5% ahead at the largest size."
+    ending = "It is more than 5% ahead at the largest size."
     if level:
         ending = (
             f"From {amount(level * element_bytes, 'B')} on ({tokens(level)}), it is never more than 5% "
@@ -231,7 +241,7 @@ if operations.op_name.nunique() > 1:
     show_table(
         pd.DataFrame(ends, columns=["Operation", "Smallest messages", "Our message", "Best GB/s"]),
         "Each operation's floor, its time for our buffer, and its best rate of sending.",
-        formats={"Smallest messages": duration, "Our message": duration, "Best GB/s": count},
+        formats={"Smallest messages": duration, "Our message": duration, "Best GB/s": number},
     )
     wide = operations.pivot_table(index="message_size", columns="op_name", values="latency").dropna()
     if len(wide) and {"all_reduce", "all_gather", "reduce_scatter"} <= set(wide):

@@ -101,11 +101,12 @@ start = wins_from(ideal.tb_per_s / 2 / rates)
 half = (
     f"passes half the dashed rate from about **{amount(start, 'B')}**" if start else "ends below half of it"
 )
-say(f"""
-    Where the curves on the right fall together, bytes alone set the time, whether they come as many short
-    sequences or a few long ones. The fastest call takes {duration(own.latency.min())}, and the best rate is
-    {number(own.tb_per_s.max())} TB/s. The median call {half}.
-""")
+if len(batches) > 1:
+    say(f"""
+        Where the curves on the right fall together, bytes alone set the time, whether they come as many short
+        sequences or a few long ones. The fastest call takes {duration(own.latency.min())}, and the best rate
+        is {number(own.tb_per_s.max())} TB/s. The median call {half}.
+    """)
 floors = own.groupby("batch_size").latency.min()
 if floors.iloc[-1] > 2 * floors.iloc[0] and own.step.min() < 64:
     say(f"""
@@ -253,8 +254,8 @@ usual = usual[(usual.num_heads <= 16 * usual.num_key_value_heads) & (usual.step 
 show_thumb(
     usual,
     {"bytes": (usual.bytes, "byte")},
-    f"a {code(shape['kv_cache_dtype'])} cache, heads {count(width)} wide, at most 16 query heads to a KV "
-    f"head, {f'a window of {count(window)}' if window else 'no window'}, and 1,024 tokens up to the "
+    f"a cache in {code(shape['kv_cache_dtype'])}, heads {count(width)} wide, at most 16 query heads to a "
+    f"KV head, {f'a window of {count(window)}' if window else 'no window'}, and 1,024 tokens up to the "
     "table's longest",
 )
 

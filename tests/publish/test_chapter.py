@@ -114,3 +114,11 @@ def test_too_few_rows_give_no_rule(chapter, said):
     rows = chapter.rows.head(5)
     show_thumb(rows, {"bytes": (rows.bytes, "byte")}, "these")
     assert said() == "The table has 5 rows for these: too few for a rule of thumb."
+
+
+def test_fit_like_fits_and_scores_only_the_shapes_rows_but_keeps_the_others_to_show():
+    chapter = open_chapter("mla_bmm", ["gemm", "mla_bmm"], fit_like=["num_heads"], num_heads=100)
+    assert chapter.only == {"num_heads": 128}
+    assert set(chapter.kernel_rows.num_heads) == {128}
+    assert chapter.like("num_heads", "num_tokens").num_heads.nunique() > 1
+    assert chapter.at(num_heads=16).basis == "transferred"
