@@ -1,6 +1,10 @@
 format: jb-book
 root: book/intro
 parts:
+  - caption: Start here
+    chapters:
+      - file: book/questions
+      - file: book/explorer
   - caption: Foundations
     chapters:
       - file: notebooks/data
@@ -15,6 +19,7 @@ parts:
       - file: notebooks/gemm
       - file: notebooks/decode_attention
       - file: notebooks/collectives
+      - file: notebooks/fp8
   - caption: How far to trust an estimate
     chapters:
       - file: notebooks/accuracy
@@ -28,9 +33,23 @@ parts:
       - file: notebooks/serving_accuracy
   - caption: Recipes
     chapters:
+      - file: notebooks/one_shape
+      - file: notebooks/many_shapes
+      - file: notebooks/choose_split
       - file: notebooks/your_measurements
       - file: notebooks/report
-        title: An example report
+      - file: notebooks/check_upgrade
+      - file: notebooks/parameter_grid
+      - file: notebooks/new_family
   - caption: Reference
     chapters:
+      - file: notebooks/law_sheet
+      - file: book/reference/api
+      - file: book/reference/commands
       - file: book/reference/tables
+      - file: book/reference/saved_format
+      - file: book/reference/glossary
+      - file: book/reference/limits
+      - file: book/reference/sources
+      - file: notebooks/status
+      - file: book/reference/contributing
