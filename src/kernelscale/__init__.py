@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kernelscale.fitting import fit
     from kernelscale.holdouts import held_out, score
     from kernelscale.measurements import work
+    from kernelscale.serving import estimate_serving, read_model, sweep_serving
     from kernelscale.tables import catalogue, load
 
 # Each name is imported on first use, so that a program pays only for the libraries that it needs.
@@ -31,11 +32,14 @@ _MODULES = {
     "catalogue": "tables",
     "compare": "analysis.compare",
     "estimate": "cache",
+    "estimate_serving": "serving",
     "fit": "fitting",
     "held_out": "holdouts",
     "load": "tables",
     "plan": "analysis.plan",
+    "read_model": "serving",
     "score": "holdouts",
+    "sweep_serving": "serving",
     "transfer": "analysis.transfer",
     "work": "measurements",
 }
@@ -50,11 +54,14 @@ __all__ = [
     "catalogue",
     "compare",
     "estimate",
+    "estimate_serving",
     "fit",
     "held_out",
     "load",
     "plan",
+    "read_model",
     "score",
+    "sweep_serving",
     "transfer",
     "work",
 ]

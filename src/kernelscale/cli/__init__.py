@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from kernelscale.cli import audit, compare, estimate, fit, plan, report, run, tables
+from kernelscale.cli import audit, compare, estimate, fit, model, plan, report, run, tables
 from kernelscale.cli.common import tell
 from kernelscale.errors import KernelscaleError
 
@@ -27,6 +27,7 @@ app.command()(fit.fit)
 app.command()(audit.audit)
 app.command()(compare.compare)
 app.command()(plan.plan)
+app.command()(model.model)
 app.command()(report.report)
 app.command(cls=run.RunCommand)(run.run)
 

@@ -1,0 +1,98 @@
+"""A model's kernels one by one: their shapes, and what the five bundled tables say about them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.cache import cached_fit
+from kernelscale.errors import KernelscaleError
+from kernelscale.serving.architecture import Model, Split
+from kernelscale.serving.candidates import list_candidates, one_value
+from kernelscale.serving.config import ModelSource, read_model
+from kernelscale.serving.dtypes import Dtypes, choose_dtypes
+from kernelscale.serving.shapes import ELEMENTWISE, Call, Load, step_calls
+from kernelscale.tables import BUNDLED
+
+_ANSWER = ["latency_ms", "low_ms", "high_ms", "basis", "stack", "note"]
+_MODULE_NOTE = "Includes the BMMs and most projections. Timed with FP8 weights and a 16-bit cache."
+
+
+def kernel_shapes(
+    model: ModelSource, *, batch: int, isl: int, osl: int, tp: int = 1, ep: int = 1, dp: int = 1,
+    dtype: str | None = None, moe_dtype: str | None = None, kv_dtype: str | None = None,
+) -> pd.DataFrame:  # fmt: skip
+    """Each kernel's `shape` on one GPU and its `calls`, for one prompt and for one decode step.
+
+    The arguments are those of `estimate_serving`. A `shape` is ready for an estimator of its `family`.
+
+    >>> config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256,
+    ...           "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    >>> rows = kernel_shapes(config, batch=16, isl=1000, osl=200, tp=2)
+    >>> rows.loc[0, ["operation", "calls", "shape"]].tolist()
+    ['QKV', 32, {'gemm_dtype': 'bfloat16', 'm': 1000, 'n': 3072, 'k': 4096}]
+    """
+    model = read_model(model)
+    asked = list_candidates(model, **one_value(batch=batch, isl=isl, osl=osl, tp=tp, ep=ep, dp=dp)).iloc[0]
+    if asked.reason:
+        raise KernelscaleError(asked.reason)
+    dtypes, split = choose_dtypes(model, dtype, moe_dtype, kv_dtype), Split(asked.tp, asked.ep, asked.dp)
+    loads = {
+        "prefill": Load(prompts=1, isl=asked.isl),
+        "decode": Load(decodes=asked.batch, context=asked.isl + asked.osl // 2),
+    }
+    rows = [
+        (phase, call.name, call.family, int(call.calls), plain_shape(call))
+        for phase, load in loads.items()
+        for call in _calls(model, split, dtypes, load)
+    ]
+    return pd.DataFrame(rows, columns=["phase", "operation", "family", "calls", "shape"])
+
+
+def bundled_estimates(model: ModelSource, **workload: Any) -> pd.DataFrame:
+    """`kernel_shapes`, with the latency of one call wherever a bundled table has the kernel.
+
+    No two bundled tables share a GPU, framework and version, so the rows must not be added up. Each names
+    its `stack`, and a row without an answer has a `note` that says why.
+    """
+    rows = []
+    for row in kernel_shapes(model, **workload).to_dict("records"):
+        rows.append(row | _answer(row["family"], row["shape"]))
+        if row["family"] == "mla_decode_kernel":  # the bundled table times the module around this kernel
+            found = row["shape"]
+            shape = {"kernel_source": "flashinfer", "isl": found["step"]}
+            shape |= {column: found[column] for column in ("batch_size", "num_heads")}
+            module = {"operation": "MLA decode module", "family": "mla_decode", "shape": shape}
+            rows.append(row | module | _answer("mla_decode", shape) | {"note": _MODULE_NOTE})
+    return pd.DataFrame(rows, columns=["phase", "operation", "family", "calls", "shape", *_ANSWER])
+
+
+def plain_shape(call: Call) -> dict[str, Any]:
+    """The shape of a single call, in Python's own types."""
+    return {c: v if isinstance(v, str) else int(np.asarray(v).item()) for c, v in call.shape.items()}
+
+
+def _calls(model: Model, split: Split, dtypes: Dtypes, load: Load) -> Iterator[Call]:
+    return (call for call in step_calls(model, split, dtypes, load) if call.family != ELEMENTWISE)
+
+
+def _answer(family: str, shape: dict[str, Any]) -> dict[str, Any]:
+    if family not in BUNDLED:
+        return {"note": "No bundled table."}
+    estimator = cached_fit(family)
+    if family == "prefill_attention":
+        shape = shape | {"attn_dtype": "bfloat16"}
+    try:
+        found = estimator.estimate(**shape)
+    except KernelscaleError as error:  # a precision that this table lacks
+        return {"note": str(error)}
+    answer = (
+        found.latency_ms,
+        found.low_ms,
+        found.high_ms,
+        found.basis,
+        ", ".join(estimator.stack.values()),
+        "",
+    )
+    return dict(zip(_ANSWER, answer, strict=True))

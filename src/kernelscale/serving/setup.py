@@ -1,0 +1,91 @@
+"""One model in given precisions on one stack: what fits, and how long its steps take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError
+from kernelscale.serving.architecture import Model, Split
+from kernelscale.serving.candidates import whole
+from kernelscale.serving.config import ModelSource, read_model
+from kernelscale.serving.dtypes import Dtypes, choose_dtypes
+from kernelscale.serving.memory import request_gib, weights_gib
+from kernelscale.serving.shapes import Load, step_calls
+from kernelscale.serving.stack import Stack, open_stack
+from kernelscale.serving.steady import SEPARATE_PREFILL
+from kernelscale.serving.step import Timed, time_call
+from kernelscale.shapes import as_number
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything about a server but its split and its workload, which are the rows of a frame."""
+
+    model: Model
+    stack: Stack
+    dtypes: Dtypes
+    chunk_tokens: int
+    memory_share: float
+
+    def time(self, rows: pd.DataFrame, load: Load) -> list[Timed]:
+        """Every call of one step for each row."""
+        calls = step_calls(self.model, _split(rows), self.dtypes, load, self.stack.has_only_modules)
+        return [time_call(self.stack, call, len(rows)) for call in calls]
+
+    def memory(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Add one GPU's memory, the most requests that fit at full length, and how many are `running`."""
+        split, usable = _split(rows), self.memory_share * self.stack.device.memory_gib
+        weights = weights_gib(self.model, split, self.dtypes)
+        request = request_gib(self.model, split, self.dtypes, (rows.isl + rows.osl).to_numpy())
+        most = np.floor(np.maximum(usable - weights, 0) / np.maximum(request, 1e-9)).astype(int) * split.dp
+        return rows.assign(
+            weights_gib=weights,
+            cache_gib=request * -(-rows.batch // split.dp),
+            usable_gib=usable,
+            max_batch=most,
+            # Where nothing fits, the steps are still timed, as if memory were no object.
+            running=np.where(most > 0, np.minimum(rows.batch, most), rows.batch),
+        )
+
+    def steps(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Add `memory`, and the kernel time of a step that decodes, takes new arrivals or takes a burst."""
+        rows = self.memory(rows)
+        isl, osl, running = (rows[column].to_numpy() for column in ("isl", "osl", "running"))
+        chunks, context = -(-isl // self.chunk_tokens), isl + osl // 2
+        full = np.minimum(np.maximum(self.chunk_tokens // isl, 1) * rows.dp.to_numpy(), running)
+        arrivals = np.clip(np.round(running / osl), 1, full).astype(int)  # one per osl tokens made
+        beside = (running - arrivals) * (self.stack.framework not in SEPARATE_PREFILL)
+        loads = {
+            "decode_step_ms": Load(0 * isl, isl, chunks, running, context),
+            "arrival_step_ms": Load(arrivals, isl, chunks, beside, context),
+            "burst_step_ms": Load(full, isl, chunks, 0 * isl, context),
+        }
+        together = Load(*map(np.concatenate, zip(*loads.values(), strict=True)))
+        timed = self.time(pd.concat([rows] * len(loads)), together)
+        totals_ms = np.sum([one.total_ms for one in timed], axis=0).reshape(len(loads), -1)
+        rows = rows.assign(chunks=chunks, arrivals=arrivals, burst_prompts=full)
+        return rows.assign(**dict(zip(loads, totals_ms, strict=True)))
+
+
+def open_setup(
+    model: ModelSource, gpu: str, framework: str, *, version: str | None = None, dtype: str | None = None,
+    moe_dtype: str | None = None, kv_dtype: str | None = None, chunk_tokens: int = 8192,
+    memory_share: float = 0.9, **unknown: Any,
+) -> Setup:  # fmt: skip
+    """Check and look up the options that `estimate_serving` describes."""
+    for name in unknown:
+        raise KernelscaleError(
+            f"There is no option {name!r}. Choose from: batch, isl, osl, tp, ep, dp, constants, "
+            f"{', '.join(open_setup.__kwdefaults__ or ())}."
+        )
+    model, share = read_model(model), as_number("memory_share", memory_share)
+    if not 0 < share <= 1:
+        raise KernelscaleError(f"memory_share={memory_share} is no share. Use a number above 0, up to 1.")
+    dtypes, stack = choose_dtypes(model, dtype, moe_dtype, kv_dtype), open_stack(gpu, framework, version)
+    return Setup(model, stack, dtypes, whole("chunk_tokens", chunk_tokens), share)
+
+
+def _split(rows: pd.DataFrame) -> Split:
+    return Split(*(rows[column].to_numpy() for column in Split._fields))

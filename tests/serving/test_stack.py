@@ -1,0 +1,138 @@
+"""Whole steps on one real stack. Its large fits are shared, so every test keeps to 16-bit matrices."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kernelscale as ks
+from kernelscale.analysis.scorecard import published
+from kernelscale.cli import main
+from kernelscale.serving import calibration, stack
+from kernelscale.serving.step import fastest
+from kernelscale.tables import has_collection
+
+pytestmark = pytest.mark.skipif(not has_collection(), reason="needs the collection")
+ON = {"gpu": "h100_sxm", "framework": "vllm"}
+WORK = {"batch": 32, "isl": 2048, "osl": 256}
+
+
+def test_operations_add_up_and_come_from_one_stack(dense):
+    found = ks.estimate_serving(dense, tp=2, **ON, **WORK)
+    totals = found.operations.groupby("phase").total_ms.sum()
+    assert [totals["prefill"], totals["decode"]] == pytest.approx([found.prefill_ms, found.decode_step_ms])
+    stacks = {table.rpartition("/")[0] for table in found.operations.table.dropna()}
+    assert {one for one in stacks if "/nccl/" not in one} == {"h100_sxm/vllm/0.24.0"}
+    assert (found.operations.table.isna() == (found.operations.basis == "analytic")).all()
+    at_peak_ms = (found.weights_gib + found.cache_gib) * 2**30 / 3.35e9
+    assert at_peak_ms < found.decode_step_ms < 2 * at_peak_ms
+    assert found.decode_step_ms < found.tpot_ms
+    assert found.tpot_low_ms < found.tpot_ms < found.tpot_high_ms
+
+
+def test_the_published_results_are_what_the_code_gives():
+    runs = published("serving").query("gpu == 'h100_sxm' and framework == 'vllm' and dtype == 'bf16'")
+    for run in runs.iloc[::30].itertuples():
+        shape = {name: getattr(run, name) for name in ("batch", "isl", "osl", "tp")}
+        none = dict.fromkeys(calibration.Constants._fields, 0)
+        found = ks.estimate_serving(run.model, **ON, **shape, constants=none)
+        assert found.tpot_ms == pytest.approx(run.uncalibrated_tpot_ms, rel=0.05)
+    assert len(runs) > 60
+
+
+def test_a_sweep_keeps_what_is_infeasible_and_agrees_with_single_estimates(dense):
+    rows = ks.sweep_serving(dense, tp=[1, 2, 3, 16], **ON, **WORK | {"batch": [1, 32, 4096]})
+    assert rows.feasible.tolist() == [True, True, False] * 2 + [False] * 6
+    assert (rows.feasible == (rows.reason == "")).all()
+    rows = rows.set_index(["tp", "batch"])
+    for key, words in {(1, 4096): "room for", (3, 1): "does not divide", (16, 1): "node"}.items():
+        assert words in rows.reason[key]
+    assert rows.tpot_ms[3].isna().all()
+    assert rows.tpot_ms[2].is_monotonic_increasing
+    assert rows.ttft_ms[2, 32] == pytest.approx(ks.estimate_serving(dense, tp=2, **ON, **WORK).ttft_ms)
+    assert not ks.sweep_serving(dense, tp=3, **ON, **WORK).feasible.any()
+
+
+def test_the_largest_batch_fits_and_the_next_does_not(dense):
+    most = ks.estimate_serving(dense, **ON, **WORK).max_batch
+    rows = ks.sweep_serving(dense, **ON, **WORK | {"batch": [most, most + 1]})
+    assert rows.feasible.tolist() == (rows.weights_gib + rows.cache_gib <= 72).tolist() == [True, False]
+
+
+def test_weights_that_do_not_fit_give_no_times(dense):
+    found = ks.estimate_serving(dense | {"num_hidden_layers": 400}, **ON, **WORK)
+    assert not found.fits
+    assert np.isnan(found.tpot_ms)
+    assert str(found).startswith("Does not fit. The weights take")
+
+
+def test_chunks_keep_the_attention_and_repeat_the_products(dense):
+    whole, cut = (
+        ks.estimate_serving(dense, chunk_tokens=tokens, **ON, **WORK).operations.query("phase == 'prefill'")
+        for tokens in (2048, 512)
+    )
+    whole, cut = whole.set_index("operation"), cut.set_index("operation")
+    assert cut.total_ms["prefill attention"] == pytest.approx(whole.total_ms["prefill attention"])
+    assert (cut.calls["QKV"], cut["shape"]["QKV"]["m"]) == (4 * 32, 512)
+
+
+def test_kernels_without_a_table_are_marked(hybrid):
+    found = ks.estimate_serving(hybrid, **ON, **WORK)
+    assert set(found.operations.query("group == 'Mamba2'").basis) == {"analytic"}
+    assert "Mamba2 scan" in found.notes[0]
+    assert "No serving run" in found.notes[1]
+
+
+def test_latent_attention_counts_its_projections_once(latent):
+    small = latent | {"num_hidden_layers": 3}
+    found = ks.estimate_serving(small, dtype="bf16", tp=8, **ON, **WORK).operations
+    assert "MLA decode with projections" in set(found.operation)
+    assert "projections" not in set(found.group)
+
+
+def test_the_graphed_all_reduce_is_chosen():
+    model = ks.cached_fit("h100_sxm/vllm/0.24.0/custom_allreduce", calibrate=False)
+    shape = {"message_size": 4096, "num_gpus": 8}
+    graphed = model.estimate(backend="vllm_graph", **shape).latency_ms
+    assert fastest(model, pd.DataFrame([shape]))[0] == pytest.approx([graphed])
+
+
+def test_a_table_that_timed_launches_is_replaced_and_says_so(monkeypatch):
+    monkeypatch.setattr(stack, "cached_fit", lambda _, **only: only)
+    source = replace(stack.open_stack(**ON)).source("gemm", {"gemm_dtype": "fp8_block"})
+    assert source.estimator["gemm_dtype"] == "fp8"
+    assert "stand in" in source.stand_in
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"gpu": "h300"}, "no GPU 'h300'.*h200_sxm"),
+        ({"version": "0.19.0"}, "never mixed.*vllm 0.24.0"),
+        ({"dtype": "nvfp4"}, "no gemm_dtype='nvfp4'.*fp8_block"),
+        ({"tp": 16}, "more than a node"),
+        ({"memory_share": 0}, "memory_share=0"),
+        ({"kv_dtpye": "fp8"}, "no option 'kv_dtpye'"),
+    ],
+)
+def test_refusals_name_the_way_out(dense, change, message):
+    with pytest.raises(ks.KernelscaleError, match=message):
+        ks.estimate_serving(dense, **ON | change, **WORK)
+
+
+@pytest.mark.parametrize("form", ["json", "csv", "table"])
+def test_the_command_gives_the_same_answer(capsys, form):
+    line = "model Qwen/Qwen3-32B --gpu h100_sxm --framework vllm --tp 2 --batch 32 --isl 2048 --osl 256"
+    with pytest.raises(SystemExit) as stop:
+        main([*line.split(), "--format", form, "--constant", "burst_share=1"])
+    out = capsys.readouterr().out
+    found = ks.estimate_serving("Qwen/Qwen3-32B", tp=2, constants={"burst_share": 1}, **ON, **WORK)
+    assert stop.value.code == 0
+    if form == "json":
+        assert [json.loads(out)[key] for key in ("ttft_ms", "tpot_ms")] == [found.ttft_ms, found.tpot_ms]
+    elif form == "csv":
+        assert len(out.splitlines()) == 1 + len(found.operations)
+    else:
+        assert str(found) in out
