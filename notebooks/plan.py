@@ -184,7 +184,7 @@ say(f"""
     {change(ratios["planned"].max())} error than chance.
 
     Planning seldom stands in for twice the rows: one plan matches the last column on
-    {count(halved["planned"], "table")}, and rounds do on {halved["rounds"]}.
+    {halved["planned"]} of the {len(roles)} tables, and rounds do on {halved["rounds"]}.
 
     ## Rows are not GPU-hours
 
@@ -232,7 +232,7 @@ exercise(
 exercise(
     2,
     "You get a second slot for the other half. Finish the list, or plan again?",
-    f"Call `ks.plan(shapes, {len(second)}, measured=measured.head({half}))`. On the same rows, the mean error "
-    f"is {mean_error(both)} after planning again, and {mean_error(measured)} after finishing the list. One "
-    "replay is noisy, so trust the table above over this pair.",
+    f"Call `ks.plan(shapes, {len(second)}, measured=measured.head({half}))`. On the same rows, the mean "
+    f"error is {mean_error(both)} after planning again, and {mean_error(measured)} after finishing the list. "
+    "One replay is noisy, so trust the table above over this pair.",
 )
