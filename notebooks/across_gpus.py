@@ -109,6 +109,7 @@ METHODS = {
 CASE = ["role", "source", "target", "stack", "family", "seed"]
 trials = published("transfer")
 if recompute:
+    warnings.filterwarnings("ignore", ".*measured more than once", ks.KernelscaleWarning)  # medians serve
     trials = pd.concat(
         trial(*(f"{case[gpu]}/{case['stack']}/{case['family']}" for gpu in ("source", "target")),
               seed=case["seed"]).assign(**case)
@@ -122,8 +123,12 @@ overall = errors.apply(geometric_mean)
 by_pair = cells.groupby(["role", "pair"], sort=False).agg(geometric_mean)[list(METHODS)]
 
 # %%
+title = (
+    f"A new GPU from 50 measurements: {percent(overall.alone)} error alone, "
+    f"{percent(overall.transfer)} with another GPU's table"
+)
 say(f"""
-    # One GPU's table and 50 measurements predict another GPU with {percent(overall.transfer)} error
+    # {title}
 
     A new GPU's datasheet promises more bandwidth and more arithmetic. How much of that will your kernels see?
     And if you can borrow the GPU for only a few minutes, what should you measure?
@@ -154,8 +159,12 @@ odd = [f"{text(version)} on the {gpu}" for gpu, version in sheet.version.items()
 
 
 def fitted(term):
+    def written(value, error):
+        decimals = max(0, -int(np.floor(np.log10(error))))
+        return f"{value:,.{decimals}f}±{error:.{decimals}f}"
+
     pairs = zip(sheet[term], sheet[f"{term}_error"], strict=True)
-    return [f"{number(v)} ± {number(error, 2)}" if error < v else "not pinned down" for v, error in pairs]
+    return [written(value, error) if 0 < error < value else "not pinned down" for value, error in pairs]
 
 
 say(f"""
@@ -163,17 +172,17 @@ say(f"""
     {count(len(sheet), "GPU")} measured. The framework is vLLM {text(usual)}{f" ({listed(odd)})" * bool(odd)}.
     Three numbers answer to the name "bandwidth", and likewise for arithmetic:
 
-    - **Datasheet:** the dense peak, as AIConfigurator lists it.
-    - **Achieved:** the best single row's bytes or FLOPs over its time. This is a measurement. For bandwidth,
+    - **Peak:** the datasheet's rate without sparsity, as AIConfigurator lists it.
+    - **Best:** the highest rate that any one row achieved. This is a measurement. For bandwidth,
       only rows that move over {amount(LARGE_BYTES, "B")} count, since they cannot sit in the GPU's L2 cache.
     - **Fitted:** the coefficient of weight traffic, or of arithmetic, in [the GEMM law](gemm.ipynb), with its
       standard error. This is the price of one term among several.
 """)
 show_table(
     pd.DataFrame({
-        "TB/s, datasheet": sheet.memory_peak, "TB/s, achieved": sheet.memory_best,
-        "TB/s, fitted": fitted("weight_traffic"), "TFLOP/s, datasheet": sheet.compute_peak.map(number),
-        "TFLOP/s, achieved": sheet.compute_best, "TFLOP/s, fitted": fitted("math"),
+        "Peak TB/s": sheet.memory_peak, "Best TB/s": sheet.memory_best,
+        "Fitted TB/s": fitted("weight_traffic"), "Peak TFLOP/s": sheet.compute_peak,
+        "Best TFLOP/s": sheet.compute_best, "Fitted TFLOP/s": fitted("math"),
     }),
     "Memory bandwidth and 16-bit arithmetic. Fitted values are ± one standard error.",
 )  # fmt: skip
@@ -182,8 +191,10 @@ show_table(
 panels = plots.figure(2, sharey=True, sharex=True, height=3.6)
 for ax, bound, term in zip(panels, ("memory", "compute"), ("weight_traffic", "math"), strict=True):
     peak = sheet[f"{bound}_peak"]
-    ax.axvline(1, color="black", linewidth=0.8, label="Datasheet")
-    ax.plot(sheet[f"{bound}_best"] / peak, sheet.index, "o", color=plots.colour("measured"), label="Achieved")
+    ax.axvline(1, color="black", linewidth=0.8, label="Peak")
+    ax.plot(
+        sheet[f"{bound}_best"] / peak, sheet.index, "o", color=plots.colour("measured"), label="Best achieved"
+    )
     ax.errorbar(
         sheet[term] / peak, sheet.index, xerr=2 * sheet[f"{term}_error"] / peak, fmt="D", mfc="none",
         color=plots.colour("law"), linewidth=1, label="Fitted, ± two standard errors",
@@ -212,7 +223,7 @@ say(f"""
     There are two likely reasons. Terms trade off: several grow with the same dimensions, and one can take
     another's time. And a benchmark rereads small matrices from L2: on the {cached.idxmax()}, one row appears
     to move data at {times(cached.max())} the peak. Standard errors know of neither bias. Use a coefficient
-    inside its law, and the achieved rate for a hand estimate.
+    inside its law, and the best achieved rate for a hand estimate.
 """)
 
 # %%
@@ -398,10 +409,11 @@ say(f"""
 # shapes share what is left. Intervals come from predicting each of the 50 from the other 49.
 
 # %% tags=["show-input"]
-source = ks.load(f"{first}/{framework}/gemm").query("gemm_dtype == 'bfloat16'")
+bf16 = "gemm_dtype == 'bfloat16'"
+source = ks.load(f"{first}/{framework}/gemm").query(bf16)
 wanted = ks.plan(source, budget=50)[["m", "n", "k"]]
 # Time these on your GPU. Here, the collection has already done so.
-target = ks.load(f"{second}/{framework}/gemm").query("gemm_dtype == 'bfloat16'")
+target = ks.load(f"{second}/{framework}/gemm").query(bf16)
 carried = ks.transfer(source, target.merge(wanted))
 
 # %%
@@ -421,7 +433,7 @@ say(f"""
     One example proves little, so we repeat it for {count(test.pair.nunique(), "pair")} of GPUs,
     {count(test.family.nunique(), "kernel")} and {count(test.seed.nunique(), "seed")}. A seed draws up to
     {count(MAX_ROWS)} of the 16-bit shapes that both GPUs measured, in whole curves; `ks.plan` picks 50; and
-    only the others are scored. A table smaller than that is used whole, so its seeds differ little.
+    only the others are scored. A smaller table is used whole, so its seeds differ little.
 
     The method was designed on {listed(cells.loc["design"].index.unique("pair"))}, and fixed before the
     test pairs were run. Its rivals are:
@@ -461,7 +473,7 @@ ties = listed(edges.index[edges > 0.9])
 ties = ties and f"For {ties} it saves under a tenth of the error: **there the source table adds little.**"
 coverage, width = (test.groupby("method")[column] for column in ("coverage", "width"))
 say(f"""
-    Over the test pairs, transfer errs by **{percent(overall.transfer)}**, the 50 alone by
+    In a geometric mean over the test pairs, transfer errs by **{percent(overall.transfer)}**, the 50 alone by
     **{percent(overall.alone)}**, and the datasheet by {percent(overall.datasheet)}. Against the 50 alone,
     transfer does best for {edges.idxmin()}, with {times(edges.min())} the error. {ties}
 

@@ -106,7 +106,7 @@ verdicts = pd.DataFrame(
     {
         "Finding": finding, "Pairs": len(ratios), "Then": times(ratios.old.median()),
         "Now": times(ratios.new.median()),
-        "Pairs won": " → ".join(percent(won, 0) for won in (ratios < 1).mean()),
+        "Pairs won": "→".join(percent(won, 0) for won in (ratios < 1).mean()),
         "Verdict": verdict(*ratios.median()) if ratios.old.median() < 1 - TIE else "not found at first",
     }
     for finding, ratios in duels.items()
@@ -117,6 +117,7 @@ verdicts.loc[len(verdicts)] = [
     "MoE: under EP, more tokens can take less time", len(fell), percent(fell.mean()), percent(fall.mean()),
     None, "holds" if left >= 0.5 else "weakens" if left >= 0.1 else "vanishes",
 ]  # fmt: skip
+changed = verdicts.Verdict.isin(["weakens", "vanishes", "reverses"]).sum()
 held, flipped = ((verdicts.Verdict == word).sum() for word in ("holds", "reverses"))
 
 # %%
@@ -135,7 +136,8 @@ say(f"""
 """)
 
 # %% tags=["show-input"]
-change = ks.compare("mamba2", "gb200/trtllm/mamba2")  # a name without a version means the newest
+# A name without a version means the newest.
+change = ks.compare("mamba2", "gb200/trtllm/mamba2")
 print(change.headline.replace(" (", "\n("))
 
 # %%
@@ -145,8 +147,8 @@ moves = pd.DataFrame(
         "From": f"{FRAMEWORKS[bundled[family].framework[0].lower()]} {bundled[family].version[0]}",
         "To": version, "Shapes": len(found.shared),
         "New / old": "a copy" if found.is_copy else times(found.ratio),
-        "Middle 80% of shapes": None if found.is_copy
-        else f"{found.overall.p10[0]:.2f} to {found.overall.p90[0]:.2f}",
+        "Middle 80%": None if found.is_copy
+        else f"{found.overall.p10[0]:.2f}–{found.overall.p90[0]:.2f}",
         "Copied": found.shared.copied.mean(),
     }
     for family, versions in upgrades.items()
@@ -240,8 +242,8 @@ say(f"""
     names different routing in the two, and EP, which times the busiest rank, feels that most.
 
     The falls at tiny batches are a case in point. [The MoE chapter](moe.ipynb) blamed them on that rounding.
-    They showed in {count(fell.sum())} of {count(len(fell), "curve")} and now show in {count(fall.sum())}. A
-    change there need not mean that vLLM became any faster.
+    They showed in {count(fell.sum())} of {count(len(fell), "curve")} and now show in {count(fall.sum())}.
+    That is what a change of benchmark would do, with no change in vLLM at all.
 """)
 
 # %%
@@ -308,13 +310,14 @@ say(f"""
     “{gaps.idxmin()}”, at {times(gaps.min())}, and furthest apart in
     “{gaps.idxmax()}”, at {times(gaps.max())}.
 
-    This does not rank the servers. Each framework has its own collector, which may time a little more or less
-    around the kernel, and a server adds scheduling and communication that no table here holds.
+    This does not rank the servers. Each framework has its own collector, which may time more or less
+    of the work around the kernel; suspect that first where a gap is severalfold. And a server adds scheduling
+    and communication, which these tables leave out.
 
     ## What to remember
 
-    - A finding belongs to a version. Here {count(len(verdicts) - held)} of
-      {count(len(verdicts))} did not hold after an upgrade.
+    - A finding belongs to a version. Of {count(len(verdicts))} here, {count(changed)} weakened, vanished
+      or reversed after an upgrade.
     - Compare by kernel and precision, not by the overall mean, and check for copies first.
     - Do not borrow another framework's table. On one GPU, the slowest of three typically takes
       {times(gaps.min())} to {times(gaps.max())} as long as the fastest, depending on the kernel.
@@ -335,7 +338,7 @@ stale = {family: (rows.old_ms / rows.new_ms - 1).abs().median() for family, rows
 rescaled = {family: (r.ratio.median() / r.ratio - 1).abs().median() for family, r in shared.items()}
 exercise(
     2,
-    "You keep estimating from the old tables. How wrong are you, and would one factor for each table mend it?",
+    "You keep estimating from the old tables. How wrong are you, and would one factor per table mend it?",
     "Median errors on the shared shapes. The factor is the median ratio of these same shapes, so the second "
     "figure is in sample.\n\n"
     + "\n".join(
