@@ -30,7 +30,6 @@ COLUMNS = {
     "backend": "framework", "backend_version": "version", "system": "gpu", "isl": "isl", "osl": "osl",
     "silicon_ttft_ms": "measured_ttft_ms", "silicon_tpot_ms": "measured_tpot_ms",
 }  # fmt: skip
-VARIANTS = {"peak rates": {"tables": False}, "16-bit cache": {"kv_dtype": "bf16"}}
 
 
 def read_splits(raw: pd.DataFrame) -> pd.DataFrame:
@@ -75,10 +74,10 @@ def read_runs() -> pd.DataFrame:
 
 
 def main() -> None:
-    """Write `serving.csv`, `serving_constants.csv` and `serving_variants.csv`."""
+    """Write `serving.csv` and `serving_constants.csv`."""
     runs = read_runs()
     timed = calibration.time_runs(runs)
-    scored = runs.assign(max_batch=timed.max_batch).join(calibration.predict_runs(timed))
+    scored = runs.join(calibration.score_runs(timed))
     write("serving", scored.round(2))
     constants = [
         {"framework": name}
@@ -87,20 +86,10 @@ def main() -> None:
         for name in sorted(set(runs.framework))
     ]
     write("serving_constants", pd.DataFrame(constants).round(3))
-
-    own = runs[runs["sample"] == MAIN]
-    variants = {"as shipped": scored}
-    for name, options in VARIANTS.items():
-        variants[name] = own.join(calibration.predict_runs(calibration.time_runs(own, **options)))
-    medians = [
-        {"variant": name, "calibrated": not prefix}
-        | calibration.errors(rows[rows.peer_tpot_ms.notna()], prefix).fillna(np.inf).median().to_dict()
-        for name, rows in variants.items()
-        for prefix in ("", "uncalibrated_")
-    ]
-    write("serving_variants", pd.DataFrame(medians).round(4))
-    print(pd.DataFrame(medians).to_string(index=False))
-    print("The peer:", calibration.errors(scored, "peer_").median().round(4).to_dict())
+    shared = scored.dropna(subset="peer_tpot_ms")
+    for prefix, method in {"": "Ours", "uncalibrated_": "Uncalibrated", "peer_": "The peer"}.items():
+        median = calibration.errors(shared, prefix).median()
+        print(f"{method}: median error {median.tpot:.1%} in TPOT, {median.ttft:.1%} in TTFT")
 
 
 if __name__ == "__main__":

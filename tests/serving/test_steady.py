@@ -9,7 +9,7 @@ from kernelscale.serving.steady import Constants, choose_constants, steady_state
 
 # Decoding takes 10 ms a step, and each prompt adds 100 ms.
 STEPS = {
-    "batch": 11, "running": 11, "max_batch": 99, "gpus": 2, "osl": 100, "chunks": 1, "arrivals": 1,
+    "batch": 11, "running": 11, "max_batch": 99, "gpus": 2, "osl": 100, "chunks": 1,
     "burst_prompts": 2, "decode_step_ms": 10.0, "arrival_step_ms": 110.0, "burst_step_ms": 200.0,
 }  # fmt: skip
 

@@ -30,8 +30,8 @@ def kernel_shapes(
     >>> config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256,
     ...           "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     >>> rows = kernel_shapes(config, batch=16, isl=1000, osl=200, tp=2)
-    >>> rows.loc[0, ["operation", "calls", "shape"]].tolist()
-    ['QKV', 32, {'gemm_dtype': 'bfloat16', 'm': 1000, 'n': 3072, 'k': 4096}]
+    >>> rows.loc[0, ["operation", "shape"]].tolist()
+    ['QKV', {'gemm_dtype': 'bfloat16', 'm': 1000, 'n': 3072, 'k': 4096}]
     """
     model = read_model(model)
     asked = list_candidates(model, **one_value(batch=batch, isl=isl, osl=osl, tp=tp, ep=ep, dp=dp)).iloc[0]

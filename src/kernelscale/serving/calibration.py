@@ -65,14 +65,33 @@ def predict_runs(timed: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(parts).loc[timed.index]
 
 
+def score_runs(timed: pd.DataFrame) -> pd.DataFrame:
+    """`predict_runs` and `max_batch`, with the TPOT of two variants, each calibrated afresh.
+
+    `peak` uses no table, only the GPU's peak rates. `wide_cache` assumes a 16-bit cache in every run.
+    """
+    found = predict_runs(timed).assign(max_batch=timed.max_batch)
+    peak, wide = predict_runs(time_runs(timed, tables=False)), predict_runs(time_runs(timed, kv_dtype="bf16"))
+    return found.assign(
+        peak_tpot_ms=peak.tpot_ms,
+        uncalibrated_peak_ttft_ms=peak.uncalibrated_ttft_ms,
+        uncalibrated_peak_tpot_ms=peak.uncalibrated_tpot_ms,
+        wide_cache_tpot_ms=wide.tpot_ms,
+    )
+
+
 def interval_factors(scored: pd.DataFrame, framework: str) -> dict[str, float]:
-    """What to multiply an estimate by, for an interval that holds 90% of the framework's held-out runs."""
-    rows = scored[(scored.framework == framework) & (scored["sample"] == MAIN)]
-    return {
-        f"{time}_{end}": float((rows[f"measured_{time}_ms"] / rows[f"{time}_ms"]).quantile(share))
-        for time in TIMES
-        for end, share in (("low", 0.05), ("high", 0.95))
-    }
+    """What to multiply an estimate by, for an interval that holds 90% of the framework's held-out runs.
+
+    Errors cluster by model and a framework has few, so the interval is never narrower than that of all runs.
+    """
+    rows, factors = scored[scored["sample"] == MAIN], {}
+    for time in TIMES:
+        ratios = rows[f"measured_{time}_ms"] / rows[f"{time}_ms"]
+        both = (ratios, ratios[rows.framework == framework])
+        factors[f"{time}_low"] = float(min(some.quantile(0.05) for some in both))
+        factors[f"{time}_high"] = float(max(some.quantile(0.95) for some in both))
+    return factors
 
 
 def is_covered(scored: pd.DataFrame) -> pd.DataFrame:
@@ -94,6 +113,6 @@ def errors(scored: pd.DataFrame, prefix: str = "") -> pd.DataFrame:
     >>> errors(pd.DataFrame(run)).loc[0].to_dict()
     {'ttft': 0.5, 'tpot': 0.25}
     """
-    return pd.DataFrame(
-        {t: (scored[f"{prefix}{t}_ms"] / scored[f"measured_{t}_ms"] - 1).abs() for t in TIMES}
-    )
+    times = [time for time in TIMES if f"{prefix}{time}_ms" in scored]
+    ratios = {time: scored[f"{prefix}{time}_ms"] / scored[f"measured_{time}_ms"] for time in times}
+    return (pd.DataFrame(ratios) - 1).abs()

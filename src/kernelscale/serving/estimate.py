@@ -12,7 +12,7 @@ from kernelscale.serving.candidates import one_value
 from kernelscale.serving.config import ModelSource
 from kernelscale.serving.setup import Setup, open_setup
 from kernelscale.serving.shapes import ELEMENTWISE, Load
-from kernelscale.serving.steady import choose_constants
+from kernelscale.serving.steady import SEPARATE_PREFILL, choose_constants
 from kernelscale.serving.step import Timed
 from kernelscale.serving.sweep import evaluate, possible
 
@@ -109,7 +109,7 @@ def estimate_serving(
     stack, dtypes = setup.stack, setup.dtypes
     settings = {
         "model": setup.model.name, "gpu": stack.device.name, "framework": stack.framework,
-        "version": stack.version, "dtype": dtypes.dense, "moe_dtype": dtypes.experts, 
+        "version": stack.version, "dtype": dtypes.dense, "moe_dtype": dtypes.experts,
         "kv_dtype": dtypes.cache, **asked, "chunk_tokens": setup.chunk_tokens,
         "memory_share": setup.memory_share, **chosen._asdict(),
     }  # fmt: skip
@@ -140,10 +140,17 @@ def _describe(phase: str, timed: list[Timed], steps: int) -> Iterator[dict[str, 
 def _notes(setup: Setup, timed: list[Timed], tokens: int) -> Iterator[str]:
     model = setup.model
     yield from (one.source.stand_in for one in timed if one.source and one.source.stand_in)
+    for source in (one.source for one in timed if one.source and one.source.fused_ms):
+        yield (
+            f"Each quantised product counts {1000 * source.fused_ms:.1f} µs less than in its table. "
+            "That is its extra launch time over 16 bits, for work that a server can fuse with other kernels."
+        )
     untimed = [one.call.name for one in timed if not one.source and one.call.family != ELEMENTWISE]
     if untimed:
         names = ", ".join(dict.fromkeys(untimed))
         yield f"{setup.stack.name} has no timings of: {names}. Each is a lower bound from peak rates."
+    if setup.stack.framework in SEPARATE_PREFILL:
+        yield "This framework's measured runs disagree on burst_share, so set it if you know your traffic."
     if model.mamba_layers:
         yield "No serving run of a Mamba2 hybrid was available, so the intervals come from other models."
     if model.is_latent:

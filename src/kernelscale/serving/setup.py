@@ -50,22 +50,21 @@ class Setup:
         )
 
     def steps(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Add `memory`, and the kernel time of a step that decodes, takes new arrivals or takes a burst."""
+        """Add `memory`, and the kernel time of a step that decodes, takes one prompt or takes a burst."""
         rows = self.memory(rows)
         isl, osl, running = (rows[column].to_numpy() for column in ("isl", "osl", "running"))
         chunks, context = -(-isl // self.chunk_tokens), isl + osl // 2
         full = np.minimum(np.maximum(self.chunk_tokens // isl, 1) * rows.dp.to_numpy(), running)
-        arrivals = np.clip(np.round(running / osl), 1, full).astype(int)  # one per osl tokens made
-        beside = (running - arrivals) * (self.stack.framework not in SEPARATE_PREFILL)
+        beside = (running - 1) * (self.stack.framework not in SEPARATE_PREFILL)
         loads = {
-            "decode_step_ms": Load(0 * isl, isl, chunks, running, context),
-            "arrival_step_ms": Load(arrivals, isl, chunks, beside, context),
-            "burst_step_ms": Load(full, isl, chunks, 0 * isl, context),
+            "decode_step_ms": Load(np.zeros_like(isl), isl, chunks, running, context),
+            "arrival_step_ms": Load(np.ones_like(isl), isl, chunks, beside, context),
+            "burst_step_ms": Load(full, isl, chunks, np.zeros_like(isl), context),
         }
         together = Load(*map(np.concatenate, zip(*loads.values(), strict=True)))
         timed = self.time(pd.concat([rows] * len(loads)), together)
         totals_ms = np.sum([one.total_ms for one in timed], axis=0).reshape(len(loads), -1)
-        rows = rows.assign(chunks=chunks, arrivals=arrivals, burst_prompts=full)
+        rows = rows.assign(chunks=chunks, burst_prompts=full)
         return rows.assign(**dict(zip(loads, totals_ms, strict=True)))
 
 

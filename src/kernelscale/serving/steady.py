@@ -70,7 +70,7 @@ def steady_state(steps: pd.DataFrame, framework: str, constants: Constants) -> d
     overhead_ms, burst, others = constants.step_overhead_ms, constants.burst_share, s["running"] - 1
     decode_ms, arrival_ms = s["decode_step_ms"] + overhead_ms, s["arrival_step_ms"] + overhead_ms
     lost_ms = arrival_ms if framework in SEPARATE_PREFILL else np.maximum(arrival_ms - decode_ms, 0)
-    spread_ms = others * lost_ms * s["chunks"] / s["arrivals"]
+    spread_ms = others * lost_ms * s["chunks"]
     half_burst_ms = others / 2 * (s["burst_step_ms"] + overhead_ms) * s["chunks"] / s["burst_prompts"]
 
     tpot_ms = decode_ms + ((1 - burst) * spread_ms + burst * half_burst_ms) / s["osl"]
