@@ -32,6 +32,7 @@ def fit_law(
     rows = _sample(len(latency_ms))
     counts = {t.name: np.broadcast_to(counts[t.name], latency_ms.shape)[rows] for t in terms}
     latency_ms = latency_ms[rows]
+    peaks_ms = peaks_ms or _apparent_peaks_ms(terms, counts, latency_ms)
     priors = [_prior(term, counts[term.name], latency_ms, peaks_ms) for term in terms]
     centre, spread = np.array([*priors, (np.log(2.5), 0.5)]).T
     # Neighbouring rows miss together, so a large table must not drown the priors.
@@ -98,6 +99,23 @@ def _sensitivities(law: Law, counts: Mapping[str, Number]) -> Array:
     return np.column_stack([parts / total[:, None], np.log(sharper / total) / step])
 
 
+def _ceiling_ms(count: Array, latency_ms: Array) -> float:
+    """The highest price that the rows leave room for. A count near zero would leave room for any."""
+    return float(np.quantile(latency_ms / np.maximum(count, 1), 0.02))
+
+
+def _apparent_peaks_ms(
+    terms: tuple[Term, ...], counts: Mapping[str, Array], latency_ms: Array
+) -> dict[str, float]:
+    """For an unknown GPU: twice the best rate that the rows show, so that rare terms get sane prices too."""
+    peaks_ms: dict[str, float] = {}
+    for term in terms:
+        if term.unit in ("byte", "FLOP", "link byte") and not term.extra:
+            price_ms = _ceiling_ms(counts[term.name], latency_ms) / 2
+            peaks_ms[term.unit] = min(price_ms, peaks_ms.get(term.unit, np.inf))
+    return peaks_ms
+
+
 def _prior(term: Term, count: Array, latency_ms: Array, peaks_ms: Mapping[str, float]) -> tuple[float, float]:
     """The centre and the spread of a log price before the fit."""
     if term.unit == "call":
@@ -105,6 +123,4 @@ def _prior(term: Term, count: Array, latency_ms: Array, peaks_ms: Mapping[str, f
     if term.unit in peaks_ms:
         price_ms = peaks_ms.get(term.name, peaks_ms[term.unit])
         return (np.log(price_ms / 4), 2.0) if term.extra else (np.log(price_ms / 0.6), 0.7)
-    # With no peak to go by, start from the highest price that the rows leave room for.
-    ceiling_ms = np.quantile(latency_ms[count > 0] / count[count > 0], 0.02) if count.any() else 1e-30
-    return np.log(ceiling_ms / (10 if term.extra else 2)), 2.0
+    return np.log(_ceiling_ms(count, latency_ms) / (10 if term.extra else 2)), 2.0

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_min
 
-# A collective spreads over more of the GPU's cores as the message grows, up to about this size.
+# NCCL spreads over more of the GPU's cores as the message grows, up to about this size.
 RAMP_BYTES = 2**24
 ONE_PASS = ("all_gather", "reduce_scatter", "alltoall")  # an all-reduce is a scatter and then a gather
 
@@ -25,6 +25,12 @@ def _counts(s: Shape) -> dict[str, Number]:
         "link_traffic": sent,
         "buffer_traffic": 2 * _buffer_bytes(s),
     }
+
+
+def _custom_counts(s: Shape) -> dict[str, Number]:
+    """A framework's own kernel keeps gaining efficiency up to the largest messages."""
+    counts = _counts(s)
+    return counts | {"ramp": counts["link_traffic"] ** 0.5}
 
 
 NCCL = Family(
@@ -63,5 +69,7 @@ CUSTOM_ALLREDUCE = replace(
     dtype="allreduce_dtype",
     ignored=("implementation",),
     symbols="n = message_size in bytes, p = num_gpus, L = 2·n·(p − 1)/p bytes sent by each GPU",
+    terms=tuple(term._replace(formula="√L") if term.name == "ramp" else term for term in NCCL.terms),
+    counts=_custom_counts,
     matches=lambda table: "allreduce_dtype" in table,
 )

@@ -7,9 +7,8 @@ from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, 
 from kernelscale.kernels.prefill_attention import KV_HEADS_RULE, raggedness, reach
 
 TILE_TOKENS = 64
-# The query heads of one KV head are multiplied together in a tile. With more than fit in it, some kernels
-# fall back to reading the cache once for each query head.
-TILE_HEADS = 32
+TILE_HEADS = 8  # the query heads of one KV head are multiplied together, in tiles
+MOST_SHARING = 32  # with more of them, some kernels fall back to reading the cache once for each
 
 
 def _counts(s: Shape) -> dict[str, Number]:
@@ -26,7 +25,7 @@ def _counts(s: Shape) -> dict[str, Number]:
         "first_wave": 1.0,
         "longest_row": seen * s.head_dim,
         "cache_traffic": token_bytes * seen,
-        "rereading": token_bytes * (seen + 2 * TILE_TOKENS) * sharing * (sharing > TILE_HEADS),
+        "rereading": token_bytes * (seen + 2 * TILE_TOKENS) * sharing * (sharing > MOST_SHARING),
         "math": 4 * rows * s.head_dim * smooth_max(seen, TILE_TOKENS),
     }
 
@@ -68,7 +67,7 @@ DECODE_ATTENTION = Family(
         Term("cache_traffic", "memory", "byte", "2·B·g·d·S·c", "attention", "memory"),
         Term("rereading", "memory", "byte", "2·B·h·d·(S + 128)·c if h/g > 32",
              "attention", "memory", extra=True),
-        Term("math", "compute", "FLOP", "4·B·g·max(h/g, 32)·d·max(S, 64)", "attention", "compute"),
+        Term("math", "compute", "FLOP", "4·B·g·max(h/g, 8)·d·max(S, 64)", "attention", "compute"),
         Term("per_group", "overhead", "KV head", "B·g", "attention", "compute", extra=True),
     ),
     counts=_counts,

@@ -80,6 +80,8 @@ def _counts(s: Shape) -> dict[str, Number]:
     load, weights = routing(s), _expert_weights(s)
     expert_bytes = weights * precision(s.moe_dtype).stored_bytes
     width = s.inter_size / s.moe_tp_size
+    # Each touched expert's last tile is partly empty, and tiles grow with the batch up to 64 rows.
+    empty_rows = 64 * load.experts_touched / (1 + s.num_experts / s.num_tokens)
     return {
         "launch": 1.0,
         "sorting": s.num_experts,
@@ -88,10 +90,11 @@ def _counts(s: Shape) -> dict[str, Number]:
         "activation_traffic": 6 * s.num_tokens * s.topk * width,
         "combine": 2 * s.num_tokens * s.topk * s.hidden_size,
         "rows": load.assignments * (4 * s.hidden_size + 6 * width),
+        "empty_rows": 4 * empty_rows * s.hidden_size,
         "weight_traffic": load.experts_touched * expert_bytes,
         "pile_up": load.experts_piled_up * expert_bytes,
         "math": 2 * load.assignments * weights,
-        "tile_padding": 2 * 64 * weights * load.experts_touched / (1 + s.num_experts / s.num_tokens),
+        "tile_padding": 2 * empty_rows * weights,
     }
 
 
@@ -142,6 +145,7 @@ MOE = Family(
     symbols=(
         "T = num_tokens, H = hidden_size, I = inter_size / moe_tp_size, k = topk, E = num_experts, "
         "w = bytes per weight, A = assignments of the busiest rank, X = experts that it touches, "
+        "R = 64·X·T/(T + E) empty rows in their tiles, "
         "P = further experts that it touches if all of a tiny batch lands on it; "
         "3 matrices per expert, or 2 for a non-gated kernel"
     ),
@@ -153,10 +157,11 @@ MOE = Family(
         Term("activation_traffic", "memory", "byte", "6·T·k·I", extra=True),
         Term("combine", "memory", "byte", "2·T·k·H", extra=True),
         Term("rows", "memory", "byte", "A·(4·H + 6·I)", extra=True),
+        Term("empty_rows", "memory", "byte", "4·R·H", extra=True),
         Term("weight_traffic", "memory", "byte", "3·H·I·w·X", "experts", "memory"),
         Term("pile_up", "memory", "byte", "3·H·I·w·P", "experts", "memory", extra=True),
         Term("math", "compute", "FLOP", "6·H·I·A", "experts", "compute"),
-        Term("tile_padding", "compute", "FLOP", "6·H·I·64·X·T/(T + E)", "experts", "compute", extra=True),
+        Term("tile_padding", "compute", "FLOP", "6·H·I·R", "experts", "compute", extra=True),
     ),
     counts=_counts,
     work=_work,
