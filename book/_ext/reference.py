@@ -1,0 +1,139 @@
+"""Sphinx hooks that write the reference from the code: options, examples, make targets and return types."""
+
+import inspect
+import io
+import re
+import shlex
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import typer.main
+from docutils import nodes
+from docutils.statemachine import StringList
+from sphinx.application import Sphinx
+from sphinx.util.docutils import SphinxDirective
+
+from kernelscale import cli
+from kernelscale.publish.prose import code, text
+
+SHOWN_LINES = 16
+
+
+def command_markdown(name: str) -> str:
+    """A command's description, usage and options, as its --help gives them."""
+    command = typer.main.get_command(cli.app).commands[name]
+    context = command.context_class(command, info_name=name)
+    about = [_prose(part) for part in command.help.split("\n\n") if not part.strip().startswith("Example:")]
+    usage, records = ["kernelscale", name], []
+    for parameter in command.params:
+        words, meaning = parameter.get_help_record(context)
+        if parameter.param_type_name == "argument":  # Typer's own spelling changes between its versions
+            words = parameter.metavar or parameter.name.upper()
+            usage.append(words if parameter.required or words.startswith("[") else f"[{words}]")
+        records.append((words, meaning))
+    synopsis = f"```text\n{' '.join(usage)} [OPTIONS]\n```"
+    return "\n\n".join([*about, synopsis, _table(("Argument or option", "Meaning"), records)])
+
+
+def targets_markdown(makefile: Path) -> str:
+    """The targets that have a `##` comment."""
+    found = re.findall(r"^([\w-]+):.*## (.+)$", makefile.read_text(encoding="utf-8"), re.MULTILINE)
+    return _table(("Target", "What it does"), [(f"make {target}", about) for target, about in found])
+
+
+def transcript(lines: list[str]) -> str:
+    """Run commands in one empty folder, and show each with the start of its standard output."""
+    shown = []
+    with TemporaryDirectory() as folder, chdir(folder):
+        for line in lines:
+            # Standard error is left out: it mentions a fit only when the cache lacks it.
+            with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as messages:
+                try:
+                    cli.main(shlex.split(line)[1:])
+                except SystemExit as stop:
+                    if stop.code:
+                        raise RuntimeError(f"`{line}` exited {stop.code}: {messages.getvalue()}") from None
+            printed = output.getvalue().splitlines()
+            shown += [f"$ {line}", *printed[:SHOWN_LINES]]
+            if len(printed) > SHOWN_LINES:
+                shown.append("…")
+    return "\n".join(shown)
+
+
+def _prose(sentences: str) -> str:
+    """Help text as Markdown, with its options and backticks as code."""
+    parts = re.split(r"(`.+?`|(?<![\w-])--[a-z][a-z-]*)", " ".join(sentences.split()))
+    return "".join(
+        code(part.strip("`")) if position % 2 else re.sub(r"\S+", lambda word: text(word[0]), part)
+        for position, part in enumerate(parts)
+    )
+
+
+def _table(header: tuple[str, str], rows: list[tuple[str, str]]) -> str:
+    cells = [
+        header,
+        (":--", ":--"),
+        *((code(name).replace("|", r"\|"), _prose(about)) for name, about in rows),
+    ]
+    return "\n".join(f"| {left} | {right} |" for left, right in cells)
+
+
+class _Markdown(SphinxDirective):
+    def parsed(self, markdown: str) -> list[nodes.Node]:
+        holder = nodes.container(classes=["options"])
+        self.state.nested_parse(StringList(markdown.splitlines()), self.content_offset, holder)
+        return [holder]
+
+
+class CommandHelp(_Markdown):
+    """``{command-help} NAME``."""
+
+    required_arguments = 1
+
+    def run(self) -> list[nodes.Node]:
+        """Describe the command."""
+        return self.parsed(command_markdown(self.arguments[0]))
+
+
+class MakeTargets(_Markdown):
+    """``{make-targets}``."""
+
+    def run(self) -> list[nodes.Node]:
+        """List the targets."""
+        return self.parsed(targets_markdown(Path(self.env.srcdir) / "Makefile"))
+
+
+class CommandExample(SphinxDirective):
+    """``{command-example}``, with one command on each line. One that fails stops the build."""
+
+    has_content = True
+
+    def run(self) -> list[nodes.Node]:
+        """Run the commands."""
+        shown = transcript(list(self.content))
+        return [nodes.literal_block(shown, shown, language="console")]
+
+
+def name_the_result(
+    _app: Sphinx, what: str, _name: str, function: Any, _options: Any, signature: str | None, _result: Any
+) -> tuple[str | None, str] | None:
+    """Of all the annotations, show only the class that is returned. The others would crowd the signature."""
+    if what not in {"function", "method"}:
+        return None
+    result = inspect.signature(function).return_annotation
+    name = result if isinstance(result, str) else getattr(result, "__name__", "Any")
+    # The dot makes Sphinx look for the class in every module.
+    return (signature, f".{name}") if name.isidentifier() and name != "Any" else None
+
+
+def setup(app: Sphinx) -> dict[str, bool]:
+    """Add the directives and the hook."""
+    app.setup_extension("sphinx.ext.autodoc")
+    app.add_directive("command-help", CommandHelp)
+    app.add_directive("command-example", CommandExample)
+    app.add_directive("make-targets", MakeTargets)
+    app.connect("autodoc-process-signature", name_the_result)
+    app.add_css_file("reference.css")
+    return {"parallel_read_safe": True, "parallel_write_safe": True}

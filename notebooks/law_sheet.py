@@ -1,0 +1,124 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% tags=["parameters"]
+gpu = "h200_sxm"  # the GPU of the collection for the families that have no bundled table
+framework = "trtllm"  # preferred; another is used for a family that it lacks
+max_rows = 6000  # a larger table of the collection is cut to about this many rows, in whole curves
+
+# %%
+import warnings
+
+import pandas as pd
+
+import kernelscale as ks
+from kernelscale.errors import choices
+from kernelscale.kernels import FAMILIES, Shape
+from kernelscale.kernels.moe import routing
+from kernelscale.publish.law_sheet import NEGLIGIBLE, sheet_markdown, some_curves
+from kernelscale.publish.phrases import listed
+from kernelscale.publish.prose import code, count, duration, markdown_table, number, percent, say, text
+from kernelscale.tables import BUNDLED, has_collection
+from kernelscale.tables.collection import entries
+
+warnings.simplefilter("ignore", ks.KernelscaleWarning)  # repeated shapes count once, at their median
+names = {name: name for name in BUNDLED}
+if has_collection():
+    found = entries()
+    if gpu not in (gpus := sorted({entry.gpu for entry in found})):
+        raise ks.KernelscaleError(f"The collection has no GPU {gpu!r}. {choices(gpu, gpus)}")
+    # The last one wins: the preferred framework, in its newest version.
+    for entry in sorted(found, key=lambda entry: entry.framework == framework):
+        if entry.gpu == gpu and entry.family not in BUNDLED:
+            names[entry.family] = entry.name
+
+whole = {family: ks.load(names[family]) for family in FAMILIES if family in names}
+tables = {
+    family: rows if family in BUNDLED else some_curves(rows, max_rows) for family, rows in whole.items()
+}
+laws = {family: ks.cached_fit(rows, correction=False, calibrate=False) for family, rows in tables.items()}
+
+# %%
+example = {"op_name": "mla_gen_pre", "bmm_dtype": "float16", "num_tokens": 256, "num_heads": 128}
+steps = laws["mla_bmm"].explain(**example).set_index("term")
+alone_us, worked = 1000 * steps.alone_ms, laws["mla_bmm"].estimate(**example)
+kernels = laws["mla_bmm"].summary().kernels.set_index(["op_name", "bmm_dtype"])
+p = kernels.sharpness[example["op_name"], example["bmm_dtype"]]
+traffic_bytes = steps["count"].token_traffic
+
+# %%
+say(f"""
+    # {count(sum(len(law.kernels) for law in laws.values()), "law")} on one sheet
+
+    Each table below gives the time of one call, of one layer, on one GPU. To work a law by hand:
+
+    1. Pick your kernel's column, and work out each term's count.
+    2. Multiply the count by a time (µs, ns), or divide it by a rate (TB/s, GB/s, TFLOP/s).
+    3. Combine the terms by the formula, where $\\text{{roofline}}(a, b) = (a^p + b^p)^{{1/p}}$.
+
+    Take MLA's first product (`mla_gen_pre`) in 16 bits, with {count(example["num_tokens"], "token")} and
+    {count(example["num_heads"], "head")}. Its `token_traffic` is {number(traffic_bytes / 1e6)} MB, which at
+    {number(traffic_bytes / alone_us.token_traffic / 1e6)} TB/s takes {number(alone_us.token_traffic)} µs.
+    With the other terms and $p$ = {p:.2f}, the law gives {number(alone_us.launch)} +
+    roofline({number(alone_us.first_wave)}, {number(alone_us.weight_traffic)} +
+    {number(alone_us.token_traffic)}, {number(alone_us["math"])}) = {duration(worked.latency_ms)}. The
+    measurement is {duration(worked.measured_ms)}.
+
+    A dash is a term that the kernel lacks, or that never reaches {percent(NEGLIGIBLE)} of its time. Brackets
+    mark a value that the table does not pin down: use it, but read nothing into it. The package rounds the
+    corners of `max` and `min`, so near a corner your sum will differ a little.
+
+    The errors are those of the law alone, **in sample**. `ks.estimate` adds a correction and
+    [does better](accuracy.ipynb). A rate is [a price, not a measurement](laws.ipynb) of the hardware. Never
+    add times from different GPUs or frameworks.
+""")
+
+
+# %%
+def routing_note():
+    """MoE's counts need three numbers that no short formula gives."""
+    model = {"topk": 8, "num_experts": 128, "distribution": "power_law_1.01"}
+    loads = {
+        f"EP {ranks}": {
+            f"T = {count(tokens)}": "; ".join(
+                map(count, routing(Shape(num_tokens=tokens, moe_ep_size=ranks, **model)))
+            )
+            for tokens in (1, 16, 256, 4096)
+        }
+        for ranks in (1, 8)
+    }
+    return (
+        "With even routing, A = T·k / moe_ep_size, X = min(A, E / moe_ep_size) and P = 0. This table's "
+        f"routing is skewed. Here are A, X and P for k = {model['topk']}, E = {model['num_experts']} and "
+        f"{code(model['distribution'])}; `model.explain` gives the counts of any shape.\n\n"
+        + markdown_table(pd.DataFrame(loads).T)
+    )
+
+
+for family, law in laws.items():
+    rows = count(len(tables[family]), "row")
+    if len(tables[family]) < len(whole[family]):
+        rows += f" of {count(len(whole[family]))}, as whole curves drawn with a fixed seed"
+    title = law.family.title[0].upper() + law.family.title[1:]
+    parts = [
+        f"## {text(title)}",
+        '<div class="law-sheet">',
+        f"{code(names[family])}: {text(', '.join(law.stack.values()))}; {rows}.",
+        sheet_markdown(law, tables[family]),
+        routing_note() if family == "moe" else "",
+        "</div>",
+    ]
+    say("\n\n".join(parts))
+
+if missing := [code(family) for family in FAMILIES if family not in laws]:
+    cause = (
+        f"The collection has no such table for {code(gpu)}."
+        if has_collection()
+        else "They need the collection of tables. Install the `upstream` extra, and build the book again."
+    )
+    say(f"## Left out\n\nThis sheet lacks the laws of {listed(missing)}. {cause}")

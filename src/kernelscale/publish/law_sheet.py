@@ -1,0 +1,102 @@
+"""Lay all the laws of one table side by side, short enough to print and to work from by hand."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.estimator import Estimator
+from kernelscale.kernels import recognise
+from kernelscale.measurements import each_kernel, prepare
+from kernelscale.publish.prose import MISSING, code, count, markdown_table, number, percent, text
+from kernelscale.summary import formula
+
+NEGLIGIBLE = 0.005  # a term that is never more than this share of a row's time is not printed
+_KERNELS_ACROSS = 4
+
+
+def some_curves(table: pd.DataFrame, max_rows: int, seed: int = 0) -> pd.DataFrame:
+    """About `max_rows` rows of a table, as whole curves drawn at random, each with all its labels.
+
+    >>> import kernelscale as ks
+    >>> kept = some_curves(ks.load("mla_bmm"), 300)
+    >>> int(kept.num_heads.nunique()), int(kept.groupby("num_heads").size().min()) > 90
+    (3, True)
+    """
+    if len(table) <= max_rows:
+        return table
+    family = recognise(table)
+    fixed = [column for column in family.number_columns if column in table and column != family.sizes[0]]
+    curve = table.groupby(fixed).ngroup()
+    drawn = np.random.default_rng(seed).permutation(curve.max() + 1)
+    return table[curve.isin(drawn[: max(1, round(len(drawn) * max_rows / len(table)))])]
+
+
+def sheet_table(model: Estimator, table: pd.DataFrame) -> pd.DataFrame:
+    """As text: a row for each term that matters in `table`, then p and the errors; a column for each kernel.
+
+    A value in brackets is one that the table does not pin down. The errors are those of the whole law.
+    """
+    summary = model.summary()
+    terms = summary.coefficients.drop_duplicates("term").set_index("term")[["count", "unit"]]
+    sheet, footer = terms.reindex([term.name for term in model.family.terms]), {}
+    for kernel, rows in zip(summary.kernels.to_dict("records"), _work_through(model, table), strict=True):
+        name = kernel["kernel"]
+        own = summary.coefficients[summary.coefficients.kernel == name].set_index("term")
+        own = own[rows[own.index].max() > NEGLIGIBLE]
+        sheet[name] = pd.Series(list(map(_value, own.value, own.standard_error)), index=own.index)
+        footer[name] = [f"{kernel['sharpness']:.2f}", *map(percent, rows.error.abs().quantile([0.5, 0.9]))]
+    sheet = sheet.dropna(subset=list(footer), how="all").fillna(MISSING)
+    return pd.concat([sheet, pd.DataFrame(footer, index=["p", "median error", "90th percentile"])]).fillna("")
+
+
+def sheet_markdown(model: Estimator, table: pd.DataFrame) -> str:
+    """The formula, symbols, coefficients and measured range of a model that was fitted to `table`.
+
+    >>> import kernelscale as ks
+    >>> print(sheet_markdown(ks.cached_fit("mla_bmm"), ks.load("mla_bmm")))
+    > `launch + roofline(first_wave, weight_traffic + token_traffic...| Term | Count | Unit |...Measured:...
+    """
+    family, summary, sheet = model.family, model.summary(), sheet_table(model, table)
+    shown = replace(model.kernels[0].law, terms=tuple(t for t in family.terms if t.name in sheet.index))
+    varying = [label for label in family.labels if summary.kernels[label].nunique() > 1]
+    spans = summary.ranges.groupby("column", sort=False).agg({"smallest": "min", "largest": "max"})
+    measured = [
+        f"{text(column)} {count(low)}" + f" to {count(high)}" * (high > low)
+        for column, low, high in spans.itertuples()
+    ]
+    kernels, tables = list(summary.kernels.kernel), []
+    for start in range(0, len(kernels), _KERNELS_ACROSS):
+        part = sheet[["count", "unit", *kernels[start : start + _KERNELS_ACROSS]]].rename_axis("Term")
+        # Without underscores a long name can wrap.
+        part = part.rename(columns={"count": "Count", "unit": "Unit"}).rename(
+            columns=lambda c: c.replace("_", " ")
+        )
+        tables.append(markdown_table(part))
+    columns = f" Columns: {text(', '.join(varying))}." if varying else ""
+    return "\n\n".join(
+        [
+            f"> {code(formula(shown).partition(', p =')[0])}",
+            f"{text(summary.symbols)}.{columns}",
+            *tables,
+            f"Measured: {'; '.join(measured)}.",
+        ]
+    )
+
+
+def _work_through(model: Estimator, table: pd.DataFrame) -> list[pd.DataFrame]:
+    """For each kernel, a row for each measurement: each term's share of the law, and the law's `error`."""
+    rows, family = prepare(table, model.family.name).rows, model.family
+    found: list[list[pd.DataFrame]] = [[] for _ in model.kernels]
+    for shape, which in each_kernel(rows, family):
+        labels = {label: getattr(shape, label) for label in family.labels}
+        position = [kernel.layout.labels for kernel in model.kernels].index(labels)
+        law = model.kernels[position].law
+        law_ms, _, shares = law.latency_and_shares(family.counts(shape))
+        columns = {term.name: share for term, share in zip(law.terms, shares, strict=True)}
+        found[position].append(pd.DataFrame(columns | {"error": law_ms / rows.latency.to_numpy()[which] - 1}))
+    return [pd.concat(parts) for parts in found]
+
+
+def _value(value: float, standard_error: float) -> str:
+    return number(value) if np.isfinite(standard_error) else f"({number(value)})"
