@@ -5,6 +5,7 @@ import pandas as pd
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.kernels.base import LAUNCH, Family, Rule, Shape, Term, Work, smooth_max, smooth_min
 from kernelscale.kernels.collectives import CUSTOM_ALLREDUCE, NCCL
+from kernelscale.kernels.declaration import check_declaration
 from kernelscale.kernels.decode_attention import DECODE_ATTENTION
 from kernelscale.kernels.gemm import GEMM
 from kernelscale.kernels.mamba2 import MAMBA2
@@ -33,7 +34,7 @@ _RECIPE = 'For another kernel, follow the book\'s recipe "Add a kernel family".'
 
 
 def register(family: Family) -> Family:
-    """Make a family known to `load`, `fit` and everything built on them.
+    """Make a family known to `load`, `fit` and everything built on them, or say what is wrong with it.
 
     >>> register(MOE)
     <kernel family moe>
@@ -41,6 +42,7 @@ def register(family: Family) -> Family:
     known = FAMILIES.get(family.name)
     if known and known is not family and known.is_built_in:
         raise KernelscaleError(f"{family.name!r} is a built-in family. Give yours another name.")
+    check_declaration(family)
     FAMILIES[family.name] = family
     return family
 
