@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from kernelscale.analysis.curves import nearest_shape
+from kernelscale.analysis.pairs import paired
 from kernelscale.cache import cached_fit
 from kernelscale.dtypes import canonical, precision
 from kernelscale.errors import KernelscaleError, KernelscaleWarning
@@ -143,19 +144,8 @@ class Chapter:
         return Roofline(float(counted.bytes), float(counted.flops), *rates)
 
     def pairs(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> pd.DataFrame:
-        """Shapes measured both ways, with `first_ms`, `second_ms`, and their `ratio`: second over first.
-
-        Frameworks name a kernel after its dtype, so unless `kernel_source` is compared, the fastest counts.
-        """
-        keys = [column for column in self.shape if column not in {*first, *second, "kernel_source"}]
-        sides = {}
-        for name, side in (("first_ms", first), ("second_ms", second)):
-            rows = self.rows
-            for column, value in side.items():
-                rows = rows[rows[column] == (self.label(column, value) if isinstance(value, str) else value)]
-            sides[name] = rows.groupby(keys).latency.min().rename(name).reset_index()
-        both = sides["first_ms"].merge(sides["second_ms"], on=keys)
-        return both.assign(ratio=both.second_ms / both.first_ms)
+        """The table's shapes that were measured both ways. See `paired`."""
+        return paired(self.rows, first, second)
 
     def _wanted(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         labels = {c: changes[c] for c in self.family.text_columns if c in changes}
