@@ -1,5 +1,6 @@
 """The sections that every kernel chapter has. Each computes its facts; the notebook adds what they mean."""
 
+from dataclasses import asdict
 from textwrap import fill
 from typing import Any
 
@@ -24,6 +25,7 @@ from kernelscale.publish.prose import (
     show_table,
     text,
 )
+from kernelscale.publish.results import record
 
 
 def show_source(chapter: Chapter, *, described: bool = False) -> None:
@@ -112,9 +114,10 @@ def show_fitted_law(chapter: Chapter) -> None:
 
 
 def show_worked(chapter: Chapter) -> None:
-    """Work the chapter's shape through the law, term by term."""
+    """Work the chapter's shape through the law, term by term, and `record` the result."""
     steps, found = chapter.model.explain(**chapter.shape), chapter.at()
     law_ms = steps.contribution_ms.sum()
+    record(**chapter.shape, **asdict(found), law_ms=law_ms)
     shown = steps[steps.alone_ms >= 0.005 * law_ms]
     units = {"byte": "B", "link byte": "B", "FLOP": "FLOP"}
     counted = [

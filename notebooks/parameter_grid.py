@@ -1,0 +1,88 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Rerun a chapter over a grid
+#
+# Do you want a whole chapter, with its figures and prose, for each of several configurations? Every chapter
+# is a notebook with a `parameters` cell, so papermill can run it. Each kernel chapter also records its result
+# inside the executed file, and you can collect those into one table.
+#
+# If you need only the numbers, [`predict`](many_shapes.ipynb) is far quicker.
+
+# %% tags=["parameters", "show-input"]
+chapter = "mla_bmm"  # a kernel chapter's name, or the path of your notebook
+grid = {  # the values of its parameters; every combination is run
+    "bmm_dtype": ["bf16", "fp8"],
+    "num_tokens": [64, 3000],
+}
+folder = ""  # where to keep the executed notebooks; empty for nowhere
+
+# %% [markdown]
+# Chapters are kept as Python files, and papermill reads only `.ipynb`, so Jupytext converts the source first.
+
+# %% tags=["show-input"]
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import jupytext
+import pandas as pd
+import papermill
+
+from kernelscale.publish import find_notebook, read_results
+
+runs = []
+with TemporaryDirectory() as scratch:
+    source, kept = Path(scratch, "source.ipynb"), Path(folder or scratch)
+    jupytext.write(jupytext.read(find_notebook(chapter)), source)
+    kept.mkdir(parents=True, exist_ok=True)
+
+    for number, values in enumerate(product(*grid.values())):
+        asked = dict(zip(grid, values, strict=True))
+        output = kept / f"run_{number}.ipynb"
+        papermill.execute_notebook(source, output, asked, progress_bar=False)
+        runs.append(asked | read_results(output))
+
+results = pd.DataFrame(runs)
+
+# %%
+from kernelscale.publish.prose import count, duration, show_table
+
+answers = [name for name in ("latency_ms", "high_ms", "measured_ms", "basis") if name in results]
+shown = results[list(dict.fromkeys([*grid, *(answers or results)]))].iloc[:, :8]
+show_table(
+    shown,
+    f"`results` has a row for each of the {count(len(results), 'run')}. These are {shown.shape[1]} of its "
+    f"{results.shape[1]} columns.",
+    formats={name: duration for name in answers if name.endswith("_ms") and name in shown},
+)
+
+# %% [markdown]
+# A kernel chapter records the shape that it followed, every field of [its estimate](one_shape.ipynb), and
+# `law_ms`, the law without its correction. If the table lacks the model or label that you asked for, the
+# chapter follows the nearest, and the row holds that one. A misspelt parameter stops the run.
+#
+# In a notebook of your own, one call does the same, and shows nothing on the page:
+#
+# ```python
+# from kernelscale.publish import record
+#
+# record(best_split="TP8", saving_ms=saving_ms)
+# ```
+#
+# ## On the command line
+#
+# `kernelscale run` converts the source for you. Its notebooks hold the same results; end the name in `.html`
+# for a page to send to someone.
+#
+# ```console
+# for dtype in bf16 fp8; do
+#     kernelscale run mla_bmm -p bmm_dtype $dtype -o $dtype.ipynb
+# done
+# ```

@@ -1,0 +1,48 @@
+"""Keep a notebook's results in the executed file, out of sight, for a program to read back."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kernelscale.errors import KernelscaleError
+from kernelscale.files import PathLike
+from kernelscale.publish.run import require_book_extra
+
+_KEY = "kernelscale_results"
+
+
+def record(**values: Any) -> None:
+    """Store numbers and text in the running notebook. Nothing shows; NaN and infinity become None."""
+    require_book_extra("IPython")
+    from IPython.display import display
+
+    stored = {name: _plain(name, value) for name, value in values.items()}
+    display({"text/markdown": ""}, metadata={_KEY: stored}, raw=True)
+
+
+def read_results(notebook: PathLike) -> dict[str, Any]:
+    """What an executed `.ipynb` recorded. Of two values with one name, the later counts.
+
+    A kernel chapter records the shape that it followed, the fields of its `Estimate`, and `law_ms`.
+    """
+    try:
+        cells = json.loads(Path(notebook).expanduser().read_bytes())["cells"]
+        outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise KernelscaleError(f"Cannot read {notebook} ({error}). Give an executed .ipynb file.") from error
+    if failed := [output for output in outputs if output.get("output_type") == "error"]:
+        raise KernelscaleError(f"{notebook} failed with {failed[0].get('ename')}. Fix that and run it again.")
+    records = [output.get("metadata", {}).get(_KEY, {}) for output in outputs]
+    if not any(records):
+        raise KernelscaleError(f"{notebook} holds no results. Execute it, and have a cell call record(...).")
+    return {name: value for values in records for name, value in values.items()}
+
+
+def _plain(name: str, value: Any) -> Any:
+    try:
+        text = json.dumps(value, default=lambda numpy: numpy.tolist())
+    except (AttributeError, TypeError) as error:
+        raise KernelscaleError(
+            f"Cannot record {name}, a {type(value).__name__}. Give a number, text, or a list of these."
+        ) from error
+    return json.loads(text, parse_constant=lambda _: None)
