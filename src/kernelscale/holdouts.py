@@ -116,6 +116,10 @@ def metrics(found: pd.DataFrame) -> dict[str, float]:
 
     `mean`, `median` and `p90` are of the absolute error. `coverage` is the share of measurements inside
     their interval, and `width` the median of the interval's length over the estimate.
+
+    >>> found = pd.DataFrame({"true_ms": [1.0, 2.0], "latency_ms": [1.5, 2.0], "error": [0.5, 0.0]})
+    >>> float(metrics(found)["mean"])
+    25.0
     """
     answered = found.dropna(subset="latency_ms").reindex(
         columns=["error", "true_ms", "latency_ms", "low_ms", "high_ms"]

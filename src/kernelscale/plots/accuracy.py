@@ -52,6 +52,12 @@ def residuals(
     """Prediction over measurement against the column `x`. Points above 1× are overestimates.
 
     The columns are as for `predicted_against_measured`; `predicted="law_ms"` shows the law alone.
+
+    >>> import kernelscale as ks
+    >>> table = ks.load("mla_bmm")
+    >>> found = table.join(ks.cached_fit("mla_bmm").details(table))
+    >>> residuals(found, "num_tokens", "bmm_dtype", predicted="law_ms").get_xlabel()
+    'Tokens'
     """
     measured = measured or _measured_column(found)
     require_columns(found, x, predicted, measured, hue)

@@ -72,6 +72,11 @@ def sweep(
     """One shape's measurements, law, and estimate with its band. Extrapolated sizes are shaded.
 
     `along` and `options` are those of `kernelscale.analysis.curves.sweep`.
+
+    >>> import kernelscale as ks
+    >>> shape = {"op_name": "mla_gen_pre", "bmm_dtype": "bf16", "num_heads": 128}
+    >>> sweep(ks.cached_fit("mla_bmm"), shape).get_xlabel()
+    'Tokens'
     """
     found = analysis.sweep(model, shape, along, level=level, **options)
     ax, along = ax or figure(), str(found.columns[0])
@@ -106,7 +111,13 @@ def parts(
     ax: Axes | None = None,
     **options: Any,
 ) -> Axes:
-    """How the law splits one shape's time into overhead, memory and compute, along its sweep."""
+    """How the law splits one shape's time into overhead, memory and compute, along its sweep.
+
+    >>> import kernelscale as ks
+    >>> shape = {"op_name": "mla_gen_pre", "bmm_dtype": "bf16", "num_heads": 128}
+    >>> parts(ks.cached_fit("mla_bmm"), shape).get_ylabel()
+    "Share of the law's time"
+    """
     found = analysis.sweep(model, shape, along, **options)
     ax, along = ax or figure(height=2.8), str(found.columns[0])
     shares, colours = [found[f"{bound}_share"] for bound in BOUNDS], [COLOURS[bound] for bound in BOUNDS]

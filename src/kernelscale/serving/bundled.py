@@ -55,6 +55,12 @@ def bundled_estimates(model: ModelSource, **workload: Any) -> pd.DataFrame:
 
     No two bundled tables share a GPU, framework and version, so the rows must not be added up. Each names
     its `stack`, and a row without an answer has a `note` that says why.
+
+    >>> config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 128256,
+    ...           "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    >>> rows = bundled_estimates(config, batch=16, isl=1000, osl=200)
+    >>> rows.dropna(subset="latency_ms").family.tolist()
+    ['prefill_attention']
     """
     rows = []
     for row in kernel_shapes(model, **workload).to_dict("records"):

@@ -74,6 +74,8 @@ def estimate_serving(
 ) -> Serving:  # fmt: skip
     """Estimate a model's latency and throughput from the tables of one stack in the collection.
 
+    For example::
+
         ks.estimate_serving("Qwen/Qwen3-32B", gpu="h200_sxm", framework="vllm", dtype="fp8", tp=2,
                             batch=32, isl=4096, osl=512).tpot_ms
 

@@ -25,7 +25,7 @@ def sweep_serving(
     """`estimate_serving` for every combination of the values given: one row each, with its numbers.
 
     A candidate that is not `feasible` stays, with its `reason`. If only its cache is too large, it has the
-    times of a server that queues what does not fit; otherwise its times are NaN. For example:
+    times of a server that queues what does not fit; otherwise its times are NaN. For example::
 
         rows = ks.sweep_serving("Qwen/Qwen3-32B", gpu="h200_sxm", framework="vllm", dtype="fp8",
                                 tp=[1, 2, 4, 8], batch=range(1, 251), isl=4096, osl=512)
