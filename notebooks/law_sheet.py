@@ -59,7 +59,8 @@ say(f"""
 
     1. Pick your kernel's column, and work out each term's count.
     2. Multiply the count by a time (µs, ns), or divide it by a rate (TB/s, GB/s, TFLOP/s).
-    3. Combine the terms by the formula, where $\\text{{roofline}}(a, b) = (a^p + b^p)^{{1/p}}$.
+    3. Combine the terms by the formula, where $\\text{{roofline}}(a, b) = (a^p + b^p)^{{1/p}}$
+       and $p$ is the column's sharpness.
 
     Take MLA's first product (`mla_gen_pre`) in 16 bits, with {count(example["num_tokens"], "token")} and
     {count(example["num_heads"], "head")}. Its `token_traffic` is {number(traffic_bytes / 1e6)} MB, which at

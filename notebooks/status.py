@@ -65,7 +65,7 @@ say(f"""
     `data/SHA256SUMS` and it has the rows that `data/README.md` states.
 """)
 show_table(files[["name", "file", "rows", "intact"]].rename(columns=str.capitalize))
-say("```text\n" + "\n".join(files.sha256 + "  " + files.file) + "\n```")
+say("```text\n" + "\n".join(files.file + "\n  " + files.sha256) + "\n```")
 
 # %%
 say("## The collection")
@@ -106,7 +106,6 @@ say(f"""
 """)
 
 
-# %%
 def installed(package):
     try:
         return version(package)

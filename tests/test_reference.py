@@ -10,7 +10,7 @@ import pytest
 import typer.main
 
 import kernelscale as ks
-from kernelscale import plots, serving
+from kernelscale import plots, publish, serving
 from kernelscale.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +45,8 @@ def test_a_command_has_its_options_and_examples_that_parse(hooks, name):
 @pytest.mark.parametrize("example", blocks("commands", "{command-example}"), ids=lambda text: text.split()[1])
 def test_an_example_with_output_runs(hooks, example):
     lines = example.splitlines()
-    assert len(hooks["transcript"](lines).splitlines()) > len(lines)
+    last = hooks["transcript"](lines).splitlines()[-1]
+    assert not last.endswith(lines[-1].split()[-1]), "the command printed nothing"
 
 
 def test_an_example_that_fails_stops_the_build(hooks):
@@ -68,7 +69,9 @@ def test_every_environment_variable_is_listed():
 
 def test_every_exported_function_and_class_is_on_the_api_page():
     listed = set(re.findall(r"\.\. auto\w+:: (\w+)", page("api")))
-    exported = {name for one in (ks, plots, serving) for name in one.__all__ if callable(getattr(one, name))}
+    exported = {
+        name for one in (ks, plots, publish, serving) for name in one.__all__ if callable(getattr(one, name))
+    }
     assert exported - listed == set()
 
 

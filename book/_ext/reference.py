@@ -4,6 +4,7 @@ import inspect
 import io
 import re
 import shlex
+import textwrap
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +20,7 @@ from kernelscale import cli
 from kernelscale.publish.prose import code, text
 
 SHOWN_LINES = 16
+_COLUMNS = 76
 
 
 def command_markdown(name: str) -> str:
@@ -56,15 +58,16 @@ def transcript(lines: list[str]) -> str:
                     if stop.code:
                         raise RuntimeError(f"`{line}` exited {stop.code}: {messages.getvalue()}") from None
             printed = output.getvalue().splitlines()
-            shown += [f"$ {line}", *printed[:SHOWN_LINES]]
+            typed = " \\\n    ".join(textwrap.wrap(f"$ {line}", _COLUMNS, break_on_hyphens=False))
+            shown += [typed, *printed[:SHOWN_LINES]]
             if len(printed) > SHOWN_LINES:
                 shown.append("…")
     return "\n".join(shown)
 
 
 def _prose(sentences: str) -> str:
-    """Help text as Markdown, with its options and backticks as code."""
-    parts = re.split(r"(`.+?`|(?<![\w-])--[a-z][a-z-]*)", " ".join(sentences.split()))
+    """Help text as Markdown, with its options, backticks and make commands as code."""
+    parts = re.split(r"(`.+?`|(?<=: )make .*|(?<![\w-])--[a-z][a-z-]*)", " ".join(sentences.split()))
     return "".join(
         code(part.strip("`")) if position % 2 else re.sub(r"\S+", lambda word: text(word[0]), part)
         for position, part in enumerate(parts)
@@ -128,12 +131,20 @@ def name_the_result(
     return (signature, f".{name}") if name.isidentifier() and name != "Any" else None
 
 
+def tidy_fields(_app: Sphinx, tree: nodes.document) -> None:
+    """Sphinx writes "name -- meaning" and counts on smart dashes, which are off for the sake of --options."""
+    for body in tree.findall(nodes.field_body):
+        for dash in [piece for piece in body.findall(nodes.Text) if piece.startswith(" -- ")]:
+            dash.parent.replace(dash, nodes.Text(":" + dash.removeprefix(" --")))
+
+
 def setup(app: Sphinx) -> dict[str, bool]:
-    """Add the directives and the hook."""
+    """Add the directives and the hooks."""
     app.setup_extension("sphinx.ext.autodoc")
     app.add_directive("command-help", CommandHelp)
     app.add_directive("command-example", CommandExample)
     app.add_directive("make-targets", MakeTargets)
     app.connect("autodoc-process-signature", name_the_result)
+    app.connect("doctree-read", tidy_fields)
     app.add_css_file("reference.css")
     return {"parallel_read_safe": True, "parallel_write_safe": True}

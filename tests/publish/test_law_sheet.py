@@ -28,7 +28,7 @@ def test_the_printed_values_give_the_law_when_worked_as_the_sheet_says(name):
                 sides[term.side] = sides.get(term.side, 0) + time_us
             else:
                 plain_us += time_us
-        p = float(printed["p"])
+        p = float(printed["sharpness"])
         total_us = plain_us + sum(np.linalg.norm(list(sides.values()), p) for sides in sides_us.values())
         assert total_us / 1e3 == pytest.approx(steps.contribution_ms.sum(), rel=0.02)
 

@@ -33,7 +33,7 @@ def some_curves(table: pd.DataFrame, max_rows: int, seed: int = 0) -> pd.DataFra
 
 
 def sheet_table(model: Estimator, table: pd.DataFrame) -> pd.DataFrame:
-    """As text: a row for each term that matters in `table`, then p and the errors; a column for each kernel.
+    """As text: a column for each kernel, with the terms that matter in `table`, the sharpness and the errors.
 
     A value in brackets is one that the table does not pin down. The errors are those of the whole law.
     """
@@ -47,7 +47,9 @@ def sheet_table(model: Estimator, table: pd.DataFrame) -> pd.DataFrame:
         sheet[name] = pd.Series(list(map(_value, own.value, own.standard_error)), index=own.index)
         footer[name] = [f"{kernel['sharpness']:.2f}", *map(percent, rows.error.abs().quantile([0.5, 0.9]))]
     sheet = sheet.dropna(subset=list(footer), how="all").fillna(MISSING)
-    return pd.concat([sheet, pd.DataFrame(footer, index=["p", "median error", "90th percentile"])]).fillna("")
+    return pd.concat([sheet, pd.DataFrame(footer, index=["sharpness", "median error", "90% within"])]).fillna(
+        ""
+    )
 
 
 def sheet_markdown(model: Estimator, table: pd.DataFrame) -> str:

@@ -53,7 +53,7 @@ class Audit:
 
     @property
     def groups(self) -> pd.DataFrame:
-        """A row for each `check`, `stack` and `kernel`: its `severity`, `count`, `where`, and `worst` case.
+        """A row for each `check`, `stack` and `kernel`, with its `severity`, `count`, `where` and `worst`.
 
         `where` gives the values that the group's shapes span, and `row` is the worst case's index label.
         """
