@@ -22,14 +22,14 @@ limit = 1.05  # the largest ratio of new to old that a kernel may have
 # ```
 
 # %%
-import subprocess
-import sys
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from kernelscale import KernelscaleError, load, plots
+from kernelscale import KernelscaleError, cli, load, plots
 from kernelscale.kernels import recognise
 from kernelscale.publish.phrases import against, times
 from kernelscale.publish.prose import code, count, duration, folded, percent, say, show_figure, show_table
@@ -61,13 +61,15 @@ elif not old:
 # `compare` pairs the shapes that both tables measured. A ratio is new over old, so above 1 is slower.
 
 # %% tags=["show-input"]
+from textwrap import fill
+
 import kernelscale as ks
 
 changes = ks.compare(old, new)
 too_slow = changes.by_kernel[changes.by_kernel.ratio > limit]
 
 print(changes.title)
-print(changes.headline)
+print(fill(changes.headline))
 print(f"Kernels above {limit}: {len(too_slow)} of {len(changes.by_kernel)}")
 
 # %%
@@ -130,9 +132,11 @@ folded("All of `print(changes)`, with the notes", f"\n{fence}text\n{changes}\n{f
 # On the tables above, it ends like this:
 
 # %%
-command = [sys.executable, "-m", "kernelscale", "compare", "--fail-above", str(limit), "--", old, new]
-gate = subprocess.run(command, capture_output=True, text=True, check=False)
-print(f"{gate.stderr}Exit status: {gate.returncode}")
+try:
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()) as messages:
+        cli.main(["compare", "--fail-above", str(limit), "--", old, new])
+except SystemExit as ending:
+    print(*map(fill, messages.getvalue().splitlines()), f"Exit status: {ending.code}", sep="\n")
 
 # %% [markdown]
 # Set the limit above your benchmark's noise: compare two runs of the *same* version first.

@@ -11,7 +11,7 @@
 #
 # How should an MoE layer be laid out over your GPUs? *Tensor parallelism* (TP) gives each GPU a slice of
 # every expert, *expert parallelism* (EP) deals out whole experts, and the two can be mixed. This recipe ranks
-# every split for Qwen3-235B, and says which of them the data cannot tell apart.
+# every split, and says which of them the data cannot tell apart. The default model is Qwen3-235B.
 #
 # The times are of the experts alone. **Communication is excluded**, and it differs between splits.
 
@@ -63,7 +63,7 @@ from kernelscale import plots
 from kernelscale.publish.phrases import listed
 from kernelscale.publish.prose import code, count, duration, say, show_figure, show_table
 
-ranked = found.assign(split=[f"TP{row.moe_tp_size} × EP{row.moe_ep_size}" for row in found.itertuples()])
+ranked = found.assign(split=[f"TP{row.moe_tp_size}×EP{row.moe_ep_size}" for row in found.itertuples()])
 times_ms = ["latency_ms", "low_ms", "high_ms", "measured_ms"]
 show_table(
     ranked[["split", *times_ms, "basis", "contender"]],
@@ -92,7 +92,7 @@ if others.empty:
 elif len(tied):
     say(f"""
         {leader.split} has the lowest estimate, but **the intervals cannot tell it from
-        {listed(tied.split)}**. Overlap is a cautious test, since two estimates from one law tend to err
+        {listed(tied.split)}**. Overlap is a cautious test, since two estimates from one law may err
         together. It does not mean that the splits are equally fast.
     """)
 else:

@@ -10,7 +10,7 @@
 # # Sweep many shapes
 #
 # How does the time grow with the size, and what is the largest size that fits a budget? `predict` takes a
-# DataFrame with one shape in each row. Here it sweeps prefill attention for Qwen3-32B, split over four GPUs,
+# DataFrame with one shape in each row. The defaults sweep prefill attention for Qwen3-32B over four GPUs,
 # from a short prompt to one far longer than any that was measured.
 
 # %% tags=["parameters", "show-input"]

@@ -132,6 +132,8 @@ show_table(
 )
 if len(short := scores[scores.coverage < 85]):
     say(f"The intervals are too narrow on {' and '.join(map(code, short.index))}, so allow a margin there.")
+if len(worse := shown[shown["median"] > shown.law]):
+    say(f"On {' and '.join(map(code, worse.index))}, the law alone does better than with its correction.")
 say("""
     If the law alone is far off, look for a cost that you have not counted. Once you have changed a law to
     suit these scores they flatter it, so keep another table for the final test.
@@ -154,7 +156,8 @@ with TemporaryDirectory() as folder:
     model.save(Path(folder, "encoder.json"))
     loaded = ks.Estimator.load(Path(folder, "encoder.json"))
 
-print(loaded.estimate(batch_size=3, isl=729, num_heads=16, head_dim=72))
+shape = rows.iloc[-1].drop("latency").to_dict()
+print(loaded.estimate(**shape | {"batch_size": 3, "isl": 729}))
 
 # %% [markdown]
 # A saved estimator holds prices, not your code. Keep the first cell as a module, and import it before you

@@ -10,8 +10,8 @@
 # # Estimate one shape
 #
 # How long does one call take, and how sure is that? You need a table of measurements, and a *shape*: the
-# sizes and labels of the call, under the table's [column names](../book/reference/tables.md). This one is an
-# MoE layer of Qwen3-235B, sliced over eight GPUs, at a batch size that was never measured.
+# sizes and labels of the call, under the table's [column names](../book/reference/tables.md). The default is
+# an MoE layer of Qwen3-235B, sliced over eight GPUs, at a batch size that was never measured.
 
 # %% tags=["parameters", "show-input"]
 table = "moe"  # a bundled name, or the path of your own table

@@ -19,7 +19,7 @@
 chapter = "mla_bmm"  # a kernel chapter's name, or the path of your notebook
 grid = {  # the values of its parameters; every combination is run
     "bmm_dtype": ["bf16", "fp8"],
-    "num_tokens": [64, 3000],
+    "num_tokens": [3000],  # each run takes several seconds, so start small
 }
 folder = ""  # where to keep the executed notebooks; empty for nowhere
 
@@ -34,8 +34,13 @@ from tempfile import TemporaryDirectory
 import jupytext
 import pandas as pd
 import papermill
+from traitlets.config import Config
 
 from kernelscale.publish import find_notebook, read_results
+
+# Recent kernels warn at every start unless their traffic is encrypted.
+config = Config(KernelManager={"transport_encryption": "auto"})
+options = {"config": config, "progress_bar": False}
 
 runs = []
 with TemporaryDirectory() as scratch:
@@ -46,7 +51,7 @@ with TemporaryDirectory() as scratch:
     for number, values in enumerate(product(*grid.values())):
         asked = dict(zip(grid, values, strict=True))
         output = kept / f"run_{number}.ipynb"
-        papermill.execute_notebook(source, output, asked, progress_bar=False)
+        papermill.execute_notebook(source, output, asked, **options)
         runs.append(asked | read_results(output))
 
 results = pd.DataFrame(runs)
