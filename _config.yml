@@ -23,10 +23,21 @@ repository:
 
 sphinx:
   recursive_update: true
-  extra_extensions: [sphinx-mathjax-offline, sphinx.ext.githubpages]
+  extra_extensions: [sphinx-mathjax-offline, sphinx.ext.githubpages, sphinx.ext.napoleon]
   local_extensions:
     pages: book/_ext
+    reference: book/_ext
+    explorer: book/_ext
   config:
+    # The API page. In a docstring, `this` is code; a colon under "Returns" names no type.
+    default_role: literal
+    autodoc_typehints: none
+    autodoc_member_order: bysource
+    napoleon_custom_sections: [Returns, [Attributes, params_style]]
+    nitpick_ignore_regex: [["py:class", "DataFrame|Series|Axes|Path"]] # other libraries' manuals need a network
+    copybutton_prompt_text: '>>> |\.\.\. |\$ '
+    copybutton_prompt_is_regexp: true
+    copybutton_line_continuation_character: '\'
     html_static_path: [book/_static]
     html_css_files: [book.css]
     html_context:

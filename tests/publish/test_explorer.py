@@ -1,0 +1,33 @@
+import json
+
+import pytest
+
+import kernelscale as ks
+from kernelscale.publish.explorer import curves, write_curves
+from kernelscale.publish.explorer_views import VIEWS
+
+
+@pytest.mark.parametrize("table", ["mla_bmm", "mla_decode", "mamba2"])
+def test_every_measurement_is_on_exactly_one_curve(table):
+    found = [curves(view) for view in VIEWS.values() if view.table == table]
+    shown = [ns for one in found for curve in one["curves"].values() for ns in curve["measured"] if ns]
+    assert sorted(shown) == pytest.approx(sorted(1e6 * ks.load(table).latency), abs=1)
+
+
+def test_every_default_is_in_its_table():
+    for view in VIEWS.values():
+        shape = {c: v for menu in view.menus for c, v in zip(menu.columns, menu.default, strict=True)}
+        shape |= {view.along: view.size, **view.only}
+        assert (ks.load(view.table)[list(shape)] == list(shape.values())).all(axis=1).any(), view.title
+
+
+def test_the_script_holds_the_packages_estimates(tmp_path):
+    write_curves(tmp_path, ["mla_bmm"])
+    found = json.loads((tmp_path / "mla_bmm.js").read_text().partition("=")[2].rstrip(";\n"))
+    curve = found["curves"]["16/fp8/mla_gen_pre"]
+    for at, size in enumerate(found["sizes"]):
+        one = ks.estimate("mla_bmm", op_name="mla_gen_pre", bmm_dtype="fp8", num_heads=16, num_tokens=size)
+        shown = [curve[name][at] for name in ("low", "latency", "high")]
+        assert shown == pytest.approx([1e6 * one.low_ms, 1e6 * one.latency_ms, 1e6 * one.high_ms], abs=1)
+        assert (curve["basis"][at], curve["bound"][at]) == (one.basis[0], one.bound[0])
+    assert set(curve["basis"]) == set("mie")
