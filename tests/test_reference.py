@@ -46,7 +46,7 @@ def test_a_command_has_its_options_and_examples_that_parse(hooks, name):
 def test_an_example_with_output_runs(hooks, example):
     lines = example.splitlines()
     last = hooks["transcript"](lines).splitlines()[-1]
-    assert not last.endswith(lines[-1].split()[-1]), "the command printed nothing"
+    assert last.strip("$ ") not in lines[-1], "the command printed nothing"
 
 
 def test_an_example_that_fails_stops_the_build(hooks):
