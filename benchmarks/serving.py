@@ -86,7 +86,7 @@ def main() -> None:
         for name in sorted(set(runs.framework))
     ]
     write("serving_constants", pd.DataFrame(constants).round(3))
-    shared = scored.dropna(subset="peer_tpot_ms")
+    shared = scored.round(2).dropna(subset="peer_tpot_ms")
     for prefix, method in {"": "Ours", "uncalibrated_": "Uncalibrated", "peer_": "The peer"}.items():
         median = calibration.errors(shared, prefix).median()
         print(f"{method}: median error {median.tpot:.1%} in TPOT, {median.ttft:.1%} in TTFT")

@@ -315,7 +315,7 @@ say(f"""
 """)
 
 # %% tags=["show-input"]
-mine = published("serving").query("framework == 'vllm' and gpu == 'h200_sxm' and batch >= 32")
+mine = published("serving").query("framework == 'vllm' and batch >= 32")
 print(f"Median error in TPOT over {len(mine)} runs: {errors(mine).tpot.median():.1%}")
 
 # %%

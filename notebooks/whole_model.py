@@ -151,6 +151,7 @@ say(f"""
     A decode step makes one token for every running request. By hand: it reads each weight and each cache at
     most once, which for {count(running, "request")} is {amount(read_gib * GIB, "B")}. At
     {device.memory_tb_per_s:g} TB/s that takes {duration(ideal_ms)}.
+    {"A small batch needs less, since it leaves experts unread." * bool(layout.moe_layers)}
 
     Now from the tables. The config and the split give each kernel's shape on one GPU, and the kernel's
     estimator gives its time.
@@ -173,7 +174,7 @@ shown = decode.assign(shape=decode["shape"].map(sizes))
 shown = shown[["operation", "shape", "calls", "latency_ms", "total_ms", "basis"]].reset_index(drop=True)
 show_table(
     shown.set_axis(["Operation", "Size", "Calls", "Each", "Total", "Basis"], axis=1),
-    f"One decode step of {count(running, 'request')}, halfway through their answers. Matrix products are "
+    f"One decode step of {count(running, 'request')}, halfway through the output. Matrix products are "
     "tokens × inputs × outputs.",
     formats={"Each": duration, "Total": duration},
 )
@@ -193,7 +194,7 @@ say(f"""
 """)
 
 # %%
-stall_ms = here.tpot_ms - here.decode_step_ms - overhead_ms
+stall_ms = abs(round(here.tpot_ms - here.decode_step_ms - overhead_ms, 9))
 heaviest = prefill.groupby("group").total_ms.sum().sort_values(ascending=False) / here.prefill_ms
 say(f"""
     ## Why is a token slower than a step?
@@ -313,8 +314,8 @@ show_figure(
 )
 quickest, cheapest = frontier.iloc[0], frontier.iloc[-1]
 say(f"""
-    Up and to the left is better. The lines have teeth because a kernel's time rises in steps, as the batch
-    spills into another tile or wave.
+    Up and to the left is better. Teeth in a line follow steps in the kernels' timings, which we put down to a
+    batch spilling into another tile.
 
     The quickest token, {duration(quickest.tpot_ms)}, comes from
     {quickest.split}. The most tokens, {count(cheapest.tokens_per_s_per_gpu)} a second per GPU, come from
