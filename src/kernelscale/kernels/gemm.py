@@ -18,11 +18,23 @@ def padded_rows(m: Number) -> Number:
     return full + np.minimum((m - full) * (full / 40 + TILE * (full < 1000)), TILE)
 
 
+def unaligned(m: Number) -> Number:
+    """1 where m is no multiple of 4, which sends some libraries down a slower path.
+
+    From 1,000 rows it is ½ throughout: an average, because there one more token must not make a jump.
+
+    >>> [float(unaligned(m)) for m in (64, 65, 2048, 2049)]
+    [0.0, 1.0, 0.5, 0.5]
+    """
+    return (m % 4 > 0) * (m < 1000) + 0.5 * (m >= 1000)
+
+
 def _counts(s: Shape) -> dict[str, Number]:
     rows, columns = padded_rows(s.m), smooth_max(s.n, TILE)
     return {
         "launch": 1.0,
         "input_pass": 2 * s.m * s.k,
+        "misalignment": 2 * rows * columns * s.k * unaligned(s.m),
         "first_wave": 1.0,
         "depth": s.k,
         "weight_traffic": s.n * s.k * precision(s.gemm_dtype).stored_bytes,
@@ -45,10 +57,14 @@ GEMM = Family(
     sizes=("m",),
     architecture=("n",),
     dtype="gemm_dtype",
-    symbols="m tokens, k inputs, n outputs, w = bytes per weight, M = m rounded up to whole tiles of 64",
+    symbols=(
+        "m tokens, k inputs, n outputs, w = bytes per weight, M = m rounded up to whole tiles of 64, "
+        "u = 1 if m is no multiple of 4 and else 0, or ½ from m = 1,000"
+    ),
     terms=(
         LAUNCH,
         Term("input_pass", "memory", "byte", "2·m·k", extra=True),
+        Term("misalignment", "compute", "FLOP", "2·M·max(n, 64)·k·u", extra=True),
         Term("first_wave", "overhead", "call", "1", "product", "latency"),
         Term("depth", "overhead", "column", "k", "product", "latency", extra=True),
         Term("weight_traffic", "memory", "byte", "n·k·w", "product", "memory"),
@@ -59,5 +75,6 @@ GEMM = Family(
     counts=_counts,
     work=_work,
     coordinates=lambda s: (s.n, s.k),
-    load=lambda s: padded_rows(s.m) * s.n,
+    # Aligned and unaligned sizes lie far apart on this axis, so each kind is corrected by its like.
+    load=lambda s: s.m**0.5 * 256 ** unaligned(s.m),
 )
