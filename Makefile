@@ -5,7 +5,7 @@ PARTS ?= scorecard other_tables gemm_and_attention speed planning transfer servi
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: sweep book page test e2e bench lint serve clean pin
+.PHONY: sweep book page test e2e browser chromium bench lint serve clean pin
 
 book: $(INSTALLED)  ## Run the stale notebooks and build _build/html
 	$(BIN)/python -m kernelscale.publish
@@ -19,6 +19,14 @@ test: $(INSTALLED)  ## Tests and doctests; no network once installed
 e2e: book  ## Check the built site, plain papermill, and installs from a wheel and from git
 	$(BIN)/python -m pytest -q -m e2e tests/e2e
 
+browser: chromium  ## Check the built site in headless Chromium
+	$(MAKE) book
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m browser tests/browser
+
+chromium: $(INSTALLED)  ## Install Playwright, and a browser unless one is on PATH or named by CHROMIUM
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[browser]'
+	.ci/chromium install
+
 bench: $(INSTALLED)  ## Rewrite benchmarks/results beside the peer; some parts only: make bench PARTS=speed
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[benchmark]'
 	for part in $(PARTS); do $(BIN)/python -m benchmarks.$$part || exit; done
@@ -26,12 +34,12 @@ bench: $(INSTALLED)  ## Rewrite benchmarks/results beside the peer; some parts o
 sweep: $(INSTALLED)  ## Audit and score the whole collection; resumes. On Dask: make sweep OPTIONS="--dask ADDRESS"
 	$(BIN)/python -m benchmarks.sweep $(OPTIONS)
 
-lint: $(INSTALLED)
+lint: $(INSTALLED)  ## Check style, formatting and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-serve: book
+serve: book  ## Build the site and serve it on this machine: make serve PORT=8000
 	$(BIN)/python -m http.server $(PORT) --bind 127.0.0.1 --directory _build/html
 
 clean:  ## Remove what the build made; keeps .venv

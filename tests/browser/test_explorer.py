@@ -1,0 +1,180 @@
+"""The explorer as a reader uses it, checked against the package."""
+
+import random
+
+import pytest
+from playwright.sync_api import expect
+
+import kernelscale as ks
+from kernelscale.publish.explorer_views import VIEWS
+from kernelscale.publish.prose import duration, number
+
+pytestmark = pytest.mark.browser
+
+PAGE = "book/explorer.html"
+DEEPSEEK = {"hidden_size": 7168, "inter_size": 2048, "topk": 8, "num_experts": 256}
+
+
+def settle(page):
+    expect(page.locator(".explorer")).to_have_attribute("aria-busy", "false")
+
+
+def visit(page, url=PAGE):
+    page.goto(url)
+    settle(page)
+
+
+def size(page):
+    return int(page.get_by_role("slider").get_attribute("aria-valuenow"))
+
+
+def assert_shows(page, estimate, row=0):
+    measured, low, high = estimate.measured_ms, duration(estimate.low_ms), duration(estimate.high_ms)
+    assert page.locator(".reading").nth(row).locator(".latency, .facts span").all_text_contents() == [
+        duration(estimate.latency_ms),
+        f"90%: {low.removesuffix(high[high.index(' ') :])} to {high}",
+        f"Measured: {duration(measured)}" if measured else f"Not measured: {estimate.basis}",
+        f"Bound by {estimate.bound}",
+    ]
+
+
+def run_shown_call(page):
+    names = {}
+    exec(page.locator(".explorer code").text_content(), names)
+    return names
+
+
+def test_a_choice_by_name_shows_what_python_gives_for_that_shape(desktop):
+    visit(desktop)
+    for menu, label in {
+        "Model": "DeepSeek-V3", "Precision": "FP8", "Split": "TP2 × EP4", "Routing": "Strong skew (1.2)",
+        "Tokens": "300",
+    }.items():  # fmt: skip
+        desktop.get_by_role("combobox", name=menu).select_option(label=label)
+    shape = {"moe_dtype": "fp8", "moe_tp_size": 2, "moe_ep_size": 4, "distribution": "power_law_1.2"}
+    assert_shows(desktop, ks.estimate("moe", num_tokens=300, **DEEPSEEK, **shape))
+    expect(desktop.locator(".zone")).to_have_text("Transferred")
+    expect(desktop.locator(".measured")).to_have_count(0)
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_both_choices_and_their_ratio_match_the_python_shown(desktop, name):
+    visit(desktop, f"{PAGE}?kernel={name}")
+    expect(desktop.locator(".notice")).to_be_empty()
+    desktop.get_by_role("button", name="Compare").click()
+    chance = random.Random(name)
+    for _ in range(2):
+        for menu in desktop.locator(".explorer select").all():
+            values = menu.locator("option:enabled").evaluate_all("all => all.map(one => one.value)")
+            menu.select_option(value=chance.choice(values))
+        found = run_shown_call(desktop)
+        assert_shows(desktop, found["a"])
+        assert_shows(desktop, found["b"], row=1)
+        ratio = desktop.locator(".verdict").text_content().split()[2].removesuffix("×")
+        exact = found["b"].latency_ms / found["a"].latency_ms
+        assert ratio in {number(exact * 0.9995), number(exact), number(exact * 1.0005)}  # whole nanoseconds
+
+
+def test_the_chart_has_a_dot_for_each_measurement_and_shades_what_lies_beyond(desktop):
+    visit(desktop, f"{PAGE}?kernel=mla_bmm&heads=16&dtype=fp8&product=mla_gen_post")
+    rows = ks.load("mla_bmm").query("num_heads == 16 and bmm_dtype == 'fp8' and op_name == 'mla_gen_post'")
+    dots = desktop.locator(".measured")
+    expect(dots).to_have_count(rows.num_tokens.nunique())
+    assert desktop.locator("svg > .unbacked").get_attribute("x") == dots.last.get_attribute("cx")
+
+
+def test_the_choice_survives_a_reload(desktop):
+    visit(desktop)
+    desktop.get_by_role("radio", name="Prefill attention").check()
+    settle(desktop)
+    desktop.get_by_role("combobox", name="Batch size").select_option("8")
+    desktop.get_by_role("button", name="Compare").click()
+    desktop.get_by_role("combobox", name="Batch size of B").select_option("2")
+    desktop.get_by_role("button", name="Larger size").click()
+    before = desktop.locator(".explorer code").text_content()
+    assert all(part in before for part in ("prefill_attention", "batch_size=8", "batch_size=2", "isl=5000"))
+    desktop.reload()
+    expect(desktop.locator(".explorer code")).to_have_text(before)
+    expect(desktop.locator(".notice")).to_be_empty()
+
+
+def test_it_works_by_keyboard_alone(desktop):
+    visit(desktop)
+    desktop.get_by_role("radio", checked=True).focus()
+    desktop.keyboard.press("ArrowRight")
+    settle(desktop)
+    for key in ("Tab", "ArrowUp", "Tab", "Tab", "Tab", "Enter", "Tab", "ArrowLeft"):
+        desktop.keyboard.press(key)
+    chart = desktop.get_by_role("slider")
+    expect(chart).to_be_focused()
+    estimate = ks.estimate("mla_decode", kernel_source="fa3", num_heads=64, batch_size=32, isl=3072)
+    assert_shows(desktop, estimate)
+    assert f"3,072: A {duration(estimate.latency_ms)}" in chart.get_attribute("aria-valuetext")
+    for key in ("Home", "ArrowLeft"):
+        desktop.keyboard.press(key)
+    assert size(desktop) == 1
+    assert desktop.url.endswith("size=1")
+
+
+def test_hovering_previews_and_a_click_keeps(desktop):
+    visit(desktop)
+    chart, first = desktop.get_by_role("slider"), size(desktop)
+    chart.hover(position={"x": 600, "y": 100})
+    assert size(desktop) > first
+    desktop.mouse.move(0, 0)
+    assert size(desktop) == first
+    chart.click(position={"x": 600, "y": 100})
+    desktop.mouse.move(0, 0)
+    assert size(desktop) > first
+
+
+def test_a_tap_reads_a_value_on_a_phone(phone):
+    visit(phone)
+    first = size(phone)
+    phone.get_by_role("slider").tap(position={"x": 80, "y": 100})
+    assert size(phone) < first
+    assert_shows(phone, run_shown_call(phone)["estimate"])
+
+
+@pytest.mark.parametrize(
+    ("query", "said"),
+    [
+        ("kernel=constructor", "there is no “constructor”"),
+        ("model=<b>mine</b>", "there is no “<b>mine</b>”, so this shows Qwen3-235B"),
+        ("model=4096-14336-2-8&split=1-64", "EP64 cannot run with this model, so this shows EP8"),
+        ("size=301", "“301” was not precomputed, so this shows 300"),
+        ("size=-1&vs.dtype=", "“-1” was not precomputed, so this shows 256"),
+        ("dtpye=fp8", "no setting “dtpye”"),
+    ],
+)
+def test_a_bad_address_falls_back_and_says_so(desktop, query, said):
+    visit(desktop, f"{PAGE}?{query}")
+    expect(desktop.locator(".notice")).to_contain_text(said)
+    expect(desktop.locator(".latency").first).to_be_visible()
+
+
+def test_curves_that_fail_to_load_are_reported_and_can_be_retried(desktop, problems):
+    visit(desktop)
+    desktop.route("**/curves/mla_bmm.js", lambda route: route.abort(), times=1)
+    tab = desktop.get_by_role("radio", name="MLA matrix products")
+    tab.click()
+    expect(desktop.locator(".notice")).to_contain_text("did not load")
+    tab.click()
+    expect(desktop.locator(".explorer code")).to_contain_text("mla_bmm")
+    problems[:] = [one for one in problems if "mla_bmm.js" not in one and "ERR_FAILED" not in one]
+
+
+def test_it_works_from_a_file(desktop, site):
+    visit(desktop, f"{(site / PAGE).as_uri()}?kernel=mamba2_decode")
+    desktop.get_by_role("button", name="Larger size").click()
+    assert_shows(desktop, run_shown_call(desktop)["estimate"])
+    assert desktop.url.endswith("size=96")
+
+
+def test_only_its_page_loads_it_and_only_the_kernel_in_view(desktop):
+    asked = []
+    desktop.on("request", lambda request: asked.append(request.url))
+    desktop.goto("book/intro.html")
+    assert not any("/explorer/" in url.partition("_static")[2] for url in asked)
+    visit(desktop, f"{PAGE}?kernel=mla_bmm")
+    assert [url.rpartition("/")[2] for url in asked if "/curves/" in url] == ["mla_bmm.js"]
