@@ -6,9 +6,9 @@ import kernelscale as ks
 from kernelscale.analysis.audit import examine
 from kernelscale.analysis.audit.planting import planted_errors
 from kernelscale.kernels import FAMILIES
-from kernelscale.tables import BUNDLED, has_collection
+from kernelscale.tables import BUNDLED
 
-needs_collection = pytest.mark.skipif(not has_collection(), reason="needs the upstream collection")
+needs_collection = pytest.mark.usefixtures("collection")
 
 
 @pytest.fixture

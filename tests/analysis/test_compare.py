@@ -4,7 +4,6 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.analysis.compare_changes import mean_ratio
-from kernelscale.tables import has_collection
 
 
 def remeasured(table, factor=1.0, seed=0):
@@ -143,7 +142,7 @@ def test_refusals_name_the_table(bmm):
         ks.compare(bmm, pd.concat([bmm, bmm.assign(version="2")]))
 
 
-@pytest.mark.skipif(not has_collection(), reason="needs the collection")
+@pytest.mark.usefixtures("collection")
 def test_the_collection_holds_a_copy_of_one_bundled_table_and_a_rerun_of_another():
     assert ks.compare("mla_decode", "h200_sxm/sglang/0.5.6.post2/mla_decode").is_copy
     rerun = ks.compare("mla_bmm", "h200_sxm/trtllm/1.3.0rc20/mla_bmm")

@@ -7,7 +7,6 @@ from kernelscale.analysis import transfer_trial
 from kernelscale.analysis.transfer import datasheet_ratio, transfer
 from kernelscale.devices import find_device
 from kernelscale.measurements import prepare
-from kernelscale.tables import has_collection
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +105,7 @@ def test_a_trial_neither_shows_the_hidden_rows_nor_scores_the_revealed(source):
     assert scores["mean"]["alone"] == pytest.approx(50, abs=5)
 
 
-@pytest.mark.skipif(not has_collection(), reason="needs the collection")
+@pytest.mark.usefixtures("collection")
 def test_between_related_gpus_a_transfer_beats_its_rivals():
     tables = (f"{gpu}/trtllm/1.3.0rc20/decode_attention" for gpu in ("h100_sxm", "h200_sxm"))
     errors = transfer_trial.trial(*tables).set_index("method")["mean"]

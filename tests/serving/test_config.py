@@ -4,7 +4,6 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.serving.dtypes import choose_dtypes
-from kernelscale.tables import has_collection
 
 # Billions of parameters, in all and per token, as the models are known.
 PUBLISHED = {
@@ -22,7 +21,7 @@ PUBLISHED = {
     "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": (120, None),
     "nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16": (550, None),
 }
-needs_collection = pytest.mark.skipif(not has_collection(), reason="needs the collection")
+needs_collection = pytest.mark.usefixtures("collection")
 
 
 @needs_collection

@@ -12,9 +12,8 @@ from kernelscale.analysis.scorecard import published
 from kernelscale.cli import main
 from kernelscale.serving import calibration, stack
 from kernelscale.serving.step import fastest
-from kernelscale.tables import has_collection
 
-pytestmark = pytest.mark.skipif(not has_collection(), reason="needs the collection")
+pytestmark = pytest.mark.usefixtures("collection")
 ON = {"gpu": "h100_sxm", "framework": "vllm"}
 WORK = {"batch": 32, "isl": 2048, "osl": 256}
 
