@@ -8,14 +8,14 @@ from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, 
 TILE = 64
 
 
-def padded_rows(m: Number) -> Number:
-    """Rows rounded up to whole tiles. Above 1,000 rows, each step is spread over a few rows.
+def padded_rows(m: Number, steepest: float = 0.025) -> Number:
+    """Rows rounded up to whole tiles. Above 1,000 rows, one row adds at most the share `steepest`.
 
     >>> [float(padded_rows(m)) for m in (128, 129, 1024, 1025, 1030)]
     [128.0, 192.0, 1024.0, 1049.6, 1088.0]
     """
     full = (m - 1) // TILE * TILE
-    return full + np.minimum((m - full) * (full / 40 + TILE * (full < 1000)), TILE)
+    return full + np.minimum((m - full) * (full * steepest + TILE * (full < 1000)), TILE)
 
 
 def unaligned(m: Number) -> Number:
@@ -34,6 +34,7 @@ def _counts(s: Shape) -> dict[str, Number]:
     return {
         "launch": 1.0,
         "input_pass": 2 * s.m * s.k,
+        "realignment": unaligned(s.m),
         "misalignment": 2 * rows * columns * s.k * unaligned(s.m),
         "first_wave": 1.0,
         "depth": s.k,
@@ -42,6 +43,15 @@ def _counts(s: Shape) -> dict[str, Number]:
         "math": 2 * rows * columns * s.k,
         "write_back": 2 * s.m * s.n,
     }
+
+
+def _waves(s: Shape) -> Number:
+    """Output tiles of 128 by 128, over the range in which a last, part-filled wave of them shows.
+
+    The steps between waves are sharp, so the power stretches the axis for the correction. That magnifies
+    the padding's steps too, so here they are gentler.
+    """
+    return np.clip(padded_rows(s.m, 0.002) * smooth_max(s.n, TILE) / 128**2, 4, 2048) ** 6.0
 
 
 def _work(s: Shape) -> Work:
@@ -64,6 +74,7 @@ GEMM = Family(
     terms=(
         LAUNCH,
         Term("input_pass", "memory", "byte", "2·m·k", extra=True),
+        Term("realignment", "overhead", "call", "u", extra=True),
         Term("misalignment", "compute", "FLOP", "2·M·max(n, 64)·k·u", extra=True),
         Term("first_wave", "overhead", "call", "1", "product", "latency"),
         Term("depth", "overhead", "column", "k", "product", "latency", extra=True),
@@ -75,6 +86,5 @@ GEMM = Family(
     counts=_counts,
     work=_work,
     coordinates=lambda s: (s.n, s.k),
-    # Aligned and unaligned sizes lie far apart on this axis, so each kind is corrected by its like.
-    load=lambda s: s.m**0.5 * 256 ** unaligned(s.m),
+    load=_waves,
 )
