@@ -21,7 +21,7 @@ e2e: book  ## Check the built site, plain papermill, and installs from a wheel a
 
 browser: chromium  ## Check the built site in headless Chromium
 	$(MAKE) book
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m browser tests/browser
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m browser tests/browser
 
 chromium: $(INSTALLED)  ## Install Playwright, and a browser unless one is on PATH or named by CHROMIUM
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[browser]'
