@@ -1,5 +1,5 @@
 format: jb-book
-root: book/intro
+root: notebooks/index
 parts:
   - caption: Start here
     chapters:
@@ -23,6 +23,7 @@ parts:
   - caption: How far to trust an estimate
     chapters:
       - file: notebooks/accuracy
+      - file: notebooks/collection
       - file: notebooks/audit
       - file: notebooks/plan
   - caption: Across GPUs and models

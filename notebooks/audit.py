@@ -20,6 +20,7 @@ import kernelscale as ks
 from kernelscale import plots
 from kernelscale.analysis.audit import checks, examine, hardware, neighbours
 from kernelscale.analysis.audit.planting import planted_errors
+from kernelscale.analysis.scorecard import published
 from kernelscale.devices import find_device
 from kernelscale.kernels.mla_decode import CACHE_BYTES_PER_TOKEN
 from kernelscale.publish.phrases import amount, exercise, listed, times
@@ -338,6 +339,42 @@ say(f"""
     **Rows missing from the end of a curve.** Sweeps skip their largest shapes on purpose, and a crash there
     looks the same. In the prefill table, {count((variants < variants.max()).sum(), "shape")} ran in some
     precisions but not in all, and the audit reports {count(tally.Holes["prefill_attention"], "hole")}.
+""")
+
+# %%
+swept = published("sweep").set_index("name")
+flags = swept[["invalid", "impossible", "duplicate", "outlier", "fall"]]
+rate = flags.sum(axis=1) / swept.rows
+say(f"""
+    ## What does it find in the whole collection?
+
+    `make sweep` runs the same audit on all {count(len(swept), "table")} that AIConfigurator's package holds
+    of our families; see [the chapter on the collection](collection.ipynb).
+""")
+totals = swept[[*flags, "hole"]]
+show_table(
+    pd.DataFrame(
+        {
+            "Findings": totals.sum(),
+            "Tables with any": (totals > 0).sum(),
+            "Most in": totals.idxmax().where(totals.any(), ""),
+        }
+    ).rename_axis("Check"),
+    f"Findings in {count(swept.rows.sum(), 'row')}.",
+)
+too_fast = [
+    f"{code(name)} ({count(row.impossible, 'row')}, up to {times(row.times_peak)} the peak)"
+    for name, row in swept.query("impossible > 0").iterrows()
+]
+say(f"""
+    The median table has {percent(rate.median(), 2)} of its rows flagged. {count((rate > 0.02).sum(), "table")}
+    exceed 2%, most often of the family {code(swept.family[rate > 0.02].mode()[0])}. We cannot
+    measure those rows again, so we do not know how many are faults and how many are real quirks of a kernel.
+
+    Rows faster than the hardware allows occur in {listed(too_fast) or "no table"}. Such a row timed less work
+    than its shape says, or ran in another precision. Upstream's history shows a cause of the first kind:
+    older TensorRT-LLM attention benchmarks laid out the cache for keys alone. The package ships few old
+    versions, so most tables with that defect are not among these. If you use an old checkout, audit it first.
 
     ## Audit your own table
 

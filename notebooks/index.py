@@ -1,0 +1,85 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% tags=["parameters"]
+num_tokens = 256  # the batch in the two MoE findings
+
+# %%
+import numpy as np
+
+import kernelscale as ks
+from kernelscale.analysis.pairs import paired
+from kernelscale.analysis.scorecard import error_ratios, geometric_mean, published
+from kernelscale.publish.phrases import against, times
+from kernelscale.publish.prose import count, percent, say
+from kernelscale.serving.calibration import MAIN, errors
+
+QWEN = {"hidden_size": 4096, "inter_size": 1536, "topk": 8, "num_experts": 128, "moe_dtype": "fp8"}
+DEEPSEEK = {"hidden_size": 7168, "inter_size": 2048, "topk": 8, "num_experts": 256, "moe_dtype": "fp8_block"}
+
+
+def best_ms(table, **shape):
+    """The measurement where there is one, and else the estimate."""
+    found = ks.estimate(table, **shape)
+    return found.measured_ms or found.latency_ms
+
+
+def moe_ms(layer, tp=1, ep=1):
+    split = {"moe_tp_size": tp, "moe_ep_size": ep}
+    return best_ms("moe", num_tokens=num_tokens, distribution="power_law_1.01", **layer, **split)
+
+
+def prefill_ms(isl):
+    heads = {"num_heads": 16, "num_key_value_heads": 2}
+    return best_ms(
+        "prefill_attention", isl=isl, batch_size=1, attn_dtype="bf16", kv_cache_dtype="bf16", **heads
+    )
+
+
+moe_fp8 = paired(ks.load("moe"), {"moe_dtype": "bf16"}, {"moe_dtype": "fp8"}).ratio
+bmm_fp8 = paired(ks.load("mla_bmm"), {"bmm_dtype": "bf16"}, {"bmm_dtype": "fp8"}).ratio
+backends = paired(ks.load("mla_decode"), {"kernel_source": "fa3"}, {"kernel_source": "flashinfer"}).ratio
+split = against(moe_ms(QWEN, tp=8) / moe_ms(QWEN, ep=8))
+widening = times(moe_ms(DEEPSEEK, ep=32) / moe_ms(DEEPSEEK, ep=256))
+error_ratio = geometric_mean(error_ratios(published("other_tables")))
+growth = prefill_ms(16384) / prefill_ms(8192)
+trials = published("transfer").query("role == 'test' and method == 'transfer'")
+transfer_error = geometric_mean(trials.groupby(["source", "target", "family"])["mean"].mean()) / 100
+runs = published("serving").loc[lambda all_runs: all_runs["sample"] == MAIN].dropna(subset="peer_tpot_ms")
+ours, peer = (errors(runs, prefix).fillna(np.inf).median() for prefix in ("", "peer_"))
+
+# %%
+say(f"""
+    # How long does an inference kernel take?
+
+    This book is for people who tune LLM serving or plan its capacity. It fits laws that you can work by hand
+    to timings from real GPUs, and estimates unmeasured shapes with an error bar. Every finding is computed:
+
+    1. **Slice experts before you deal them out.** On 8 H200s in vLLM 0.12.0, Qwen3-235B's MoE layer with TP
+       takes [{split} with EP](moe.ipynb#tp-or-ep-for-qwen3-235b-on-8-gpus),
+       but [check again after an upgrade](across_versions.ipynb).
+    2. **Wide EP buys little.** For DeepSeek-V3 at {count(num_tokens, "token")}, 8× the GPUs past EP32 make
+       the layer [{widening} as fast](moe.ipynb#where-does-more-ep-stop-paying-for-deepseek-v3).
+    3. **FP8 is no factor of two.** It speeds the median MoE shape up by {times(1 / moe_fp8.median())}, and
+       [slows MLA's small products](fp8.ipynb)
+       in {count((bmm_fp8 > 1).sum())} of {count(len(bmm_fp8), "pair")}.
+    4. **Attention is slow to turn quadratic.** From 8k to 16k tokens, Qwen3-32B's prefill attention on a B200
+       grows [{times(growth)}](prefill_attention.ipynb#when-does-attention-become-quadratic).
+    5. **No backend always wins.** FlashInfer beats FA3 on
+       [{percent((backends < 1).mean(), 0)} of MLA decode shapes](mla_decode.ipynb#fa3-or-flashinfer).
+    6. **A law beats a look-up table.** On held-out rows of tables new to it, our estimator has
+       [{error_ratio:.2f} times the error](accuracy.ipynb) of NVIDIA's AIConfigurator.
+    7. **A new GPU needs few measurements.** Fifty, with another GPU's table, predict the rest with
+       [a mean error of {percent(transfer_error)}](across_gpus.ipynb).
+    8. **Kernels add up to a server.** On {count(len(runs), "measured run")}, our time per token has
+       [a median error of {percent(ours.tpot, 1)}](serving_accuracy.ipynb), with three constants calibrated
+       on other models; AIConfigurator's, uncalibrated, is {percent(peer.tpot, 1)}.
+
+    [Find your question](../book/questions.md) · [Explore the curves](../book/explorer.md) ·
+    [Estimate a shape in Python](one_shape.ipynb) · [Bring your own table](your_measurements.ipynb)
+""")
