@@ -26,7 +26,7 @@ from kernelscale.publish.prose import code, count, number, percent, say, show_fi
 
 GOALS = {"gaps": 3.0, "beyond": 8.0}  # in percent, for a family's median table; set before the first sweep
 
-tables = published("sweep").set_index("name").fillna({"refusal": ""})
+tables = published("sweep").set_index("name").astype({"refusal": object}).fillna({"refusal": ""})
 if recompute:
     names = [name for name in tables.index if recompute in name]
     if not names:
@@ -40,7 +40,7 @@ families = pd.DataFrame(
     {
         "Tables": by_family.size(),
         "Rows": by_family.rows.sum().astype(int),
-        "Law alone, gaps": by_family.law_median.median(),
+        "Law alone": by_family.law_median.median(),
         "gaps": by_family.gaps_median.median(),
         "beyond": by_family.beyond_median.median(),
     }
@@ -64,11 +64,10 @@ say(f"""
     {len(families)} kernel families, on {count(gpus.nunique(), "GPU")}. We fitted every table twice, with the
     same settings: once without every third size (`gaps`), and once without the largest sizes (`beyond`).
     The [chapter on accuracy](accuracy.ipynb) describes both. All errors here are on the hidden rows.
-
-    ## How large is the error, family by family?
 """)
 
 # %%
+say("## How large is the error, family by family?")
 panels = plots.figure(2, height=4.2)
 for ax, (holdout, goal) in zip(panels, GOALS.items(), strict=True):
     errors = scored[f"{holdout}_median"]
@@ -76,6 +75,7 @@ for ax, (holdout, goal) in zip(panels, GOALS.items(), strict=True):
     sns.stripplot(x=errors, y=scored.family, order=families.index, jitter=False, alpha=0.4, size=5, ax=ax)
     ax.plot(families[holdout], range(len(families)), "|", color="black", markersize=15, markeredgewidth=2)
     plots.log_axes(ax, "number", None).set(xlabel=f"Median error in {holdout}", ylabel="")
+    ax.set_xticks([tick for tick in (0.3, 1, 3, 10, 30) if errors.min() <= tick <= errors.max()])
     ax.xaxis.set_major_formatter(lambda value, _: f"{value:g}%")
 panels[1].tick_params(labelleft=False)
 show_figure(
@@ -92,18 +92,21 @@ missed = [
 ]
 verdict = f"We miss it for {listed(missed)}, and meet it elsewhere." if missed else "Every family meets both."
 say(f"""
-    Notice that the tables of one family differ more than the families do. Our goal for a family's median
+    Notice the spread within a family: your table may lie anywhere in it. Our goal for a family's median
     table was {share(GOALS["gaps"])} between measurements and {share(GOALS["beyond"])} past them.
     {verdict}
 """)
 show_table(
     families.rename_axis("Family"),
-    "The median, over a family's tables, of each table's median held-out error.",
+    "The median, over a family's tables, of each table's median held-out error. The law is on `gaps`.",
     formats=dict.fromkeys(families.columns[2:], share),
 )
 
 # %%
 guided = scored.groupby("guided")[["gaps_median", "beyond_median"]].median()
+unfitted = (
+    f"{count(len(refused))} of the tables could not be fitted" if len(refused) else "Every table fitted"
+)
 partial = scored[scored[["gaps_answered", "beyond_answered"]].min(axis=1) < 100]
 say(f"""
     These are medians, so half of the rows are worse. The typical table's *mean* error is
@@ -114,7 +117,7 @@ say(f"""
     it the two errors are {listed(map(share, guided.loc[True]))}, and on the rest
     {listed(map(share, guided.loc[False]))}.
 
-    **What was not scored?** {count(len(refused), "table")} could not be fitted. In
+    **What was not scored?** {unfitted}. In
     {count(len(partial), "table")}, some hidden rows ran on a kernel that no training row names, because the
     framework picks its kernel by size. Those rows are left out; at worst they are
     {share(100 - scored[["gaps_answered", "beyond_answered"]].min().min())} of a table's hidden rows.
@@ -133,7 +136,7 @@ show_table(
     formats=dict.fromkeys(columns.values(), share),
 )
 say(f"""
-    Between measurements, noise sets the limit: across tables, the rank correlation of the `gaps` error with
+    Between measurements, noise matters much: across tables, the rank correlation of the `gaps` error with
     the scatter is {scored.gaps_median.corr(scored.scatter, method="spearman"):.2f}. For `beyond` it is
     {scored.beyond_median.corr(scored.scatter, method="spearman"):.2f}, so a smooth table is no promise of
     a good extrapolation. Our guess is that the framework changes its tile size or algorithm near the edge of

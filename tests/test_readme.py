@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from kernelscale.analysis.scorecard import error_ratios, geometric_mean, published
 from kernelscale.cli import main
+from kernelscale.serving.calibration import MAIN, errors
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -35,3 +37,20 @@ def test_every_relative_link_leads_to_a_file():
     links = re.findall(r"\]\((?!https?:)([^)#]+)", README)
     assert links
     assert [link for link in links if not (ROOT / link).exists()] == []
+
+
+def test_the_headline_figures_are_the_published_ones():
+    sweep, runs = published("sweep"), published("serving")
+    runs = runs[runs["sample"] == MAIN].dropna(subset="peer_tpot_ms")
+    ours, plain, peer = (errors(runs, prefix).median() for prefix in ("", "uncalibrated_", "peer_"))
+    figures = [
+        *(
+            f"| {geometric_mean(error_ratios(published(name))):.2f}× |"
+            for name in ("scorecard", "other_tables")
+        ),
+        f"of {len(sweep)}:",
+        f"| {sweep.gaps_median.median():.1f}% and {sweep.beyond_median.median():.1f}% |",
+        f"on {len(runs):,} serving runs",
+        *(f"| {ours[t]:.1%} calibrated, {plain[t]:.1%} not | {peer[t]:.1%} |" for t in ("tpot", "ttft")),
+    ]
+    assert [figure for figure in figures if figure not in README] == []

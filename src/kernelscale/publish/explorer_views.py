@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-MOE_MODELS = {
+MOE_MODELS: dict[tuple[int, ...], str] = {
     (2048, 768, 8, 128): "Qwen3-30B",
     (4096, 1536, 8, 128): "Qwen3-235B",
     (4096, 14336, 2, 8): "Mixtral-8x7B",
@@ -13,7 +13,10 @@ MOE_MODELS = {
     (7168, 2048, 8, 256): "DeepSeek-V3",
     (7168, 2048, 8, 384): "Kimi-K2",
 }
-_MAMBA2_MODELS = {(64, 64, 128, 8, 128): "Nemotron 3 Nano", (128, 64, 128, 8, 128): "Nemotron 3 Super"}
+_MAMBA2_MODELS: dict[tuple[int, ...], str] = {
+    (64, 64, 128, 8, 128): "Nemotron 3 Nano",
+    (128, 64, 128, 8, 128): "Nemotron 3 Super",
+}
 _QWEN3_32B_SPLITS = {(64 // tp, 8 // tp): tp for tp in (1, 2, 4, 8)}
 _WORDS = {
     "float16": "16-bit", "fp8": "FP8", "fp8_block": "FP8, block-scaled",
