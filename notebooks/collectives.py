@@ -27,7 +27,7 @@ from kernelscale.dtypes import precision
 from kernelscale.kernels import Shape
 from kernelscale.publish import sections
 from kernelscale.publish.chapter import open_chapter
-from kernelscale.publish.phrases import against, amount, exercise, times, wins_from
+from kernelscale.publish.phrases import against, amount, exercise, software, times, wins_from
 from kernelscale.publish.prose import (
     code,
     count,
@@ -196,10 +196,10 @@ if custom and nccl and all(
         {side: rows.set_index("message_size").latency for side, rows in sides.items()}
     ).dropna()
 if len(duel):
-    stacks = [" ".join(map(text, one.model.stack.values())) for one in (custom, nccl)]
     show_figure(
         plots.curves(pd.concat(sides, names=["Library"]).reset_index(), "Library", x="message_size"),
-        f"All-reduce on {count(gpus, 'GPU')}. Custom: {stacks[0]}. NCCL: version "
+        f"All-reduce on {count(gpus, 'GPU')}. Custom: {text(software(custom.model.stack))} on the "
+        f"{custom.gpu}. NCCL: version "
         f"{text(nccl.model.stack.get('version', 'unknown'))} on the {nccl.gpu}.",
         "Latency against message size on log axes, for the custom all-reduce and for NCCL.",
     )

@@ -25,6 +25,7 @@ from kernelscale.dtypes import precision
 from kernelscale.kernels import recognise
 from kernelscale.kernels.mla_decode import CACHE_BYTES_PER_TOKEN
 from kernelscale.measurements import is_usable, shape_columns, stack_of
+from kernelscale.publish.phrases import software
 from kernelscale.publish.prose import (
     code,
     count,
@@ -62,7 +63,8 @@ say(f"""
 
     What was measured, and what may you conclude from it?
 
-    Every estimate in this book goes back to five tables of kernel timings. NVIDIA measured them and published
+    Five tables of kernel timings come with the package, and this chapter is about them. Later chapters add
+    more from [the same collection](collection.ipynb). NVIDIA measured them all and published
     them with [AIConfigurator](https://github.com/ai-dynamo/aiconfigurator), under the Apache License 2.0.
     The credit for the measurements is NVIDIA's. We copied the files byte for byte and timed nothing
     ourselves; `data/README.md` gives each file's origin and checksum.
@@ -71,7 +73,7 @@ overview = pd.DataFrame(
     {
         "Rows": {name: len(frame) for name, frame in five.items()},
         "GPU": stacks.device.str.removeprefix("NVIDIA "),
-        "Framework": stacks.framework + " " + stacks.version,
+        "Framework": stacks.apply(software, axis=1),
         "Fastest": {name: frame.latency.min() for name, frame in five.items()},
         "Slowest": {name: frame.latency.max() for name, frame in five.items()},
     }

@@ -27,7 +27,7 @@ from kernelscale.analysis import pairs as pairing
 from kernelscale.devices import find_device
 from kernelscale.measurements import prepare
 from kernelscale.publish import sections
-from kernelscale.publish.phrases import TIE, against, amount, exercise, listed, times, wins_from
+from kernelscale.publish.phrases import TIE, against, amount, exercise, listed, software, times, wins_from
 from kernelscale.publish.prose import (
     code,
     count,
@@ -76,12 +76,12 @@ def octave(sizes, base=2.0):
 
 def cases_of(kernel, table, forms, along):
     ready = prepare(table)
-    stack = " ".join(ready.stack.values()).removeprefix("NVIDIA ") or "your table"
+    gpu = ready.stack.get("device", "")
+    stack = f"{gpu.removeprefix('NVIDIA ')} {software(ready.stack)}".strip() or "your table"
     for form, narrow in forms.items():
         pairs = pairing.paired(ready.rows, dict.fromkeys(narrow, "float16"), narrow)
         if len(pairs := pairs.assign(along=along, form=form).dropna(subset="along")):
-            device = find_device(ready.stack.get("device", ""))
-            yield Case(kernel, form, stack, device, pairs, pairs.groupby("along").ratio.median())
+            yield Case(kernel, form, stack, find_device(gpu), pairs, pairs.groupby("along").ratio.median())
 
 
 def part(case, pairs):
@@ -214,7 +214,7 @@ if draw(MOE, caption="MoE, over all models and splits in each table."):
     ]
     if worst.device and rivals and worst.pairs.ratio.median() > 1:
         say(f"""
-            Notice that the same format on the same GPU takes {times(rivals[0].pairs.ratio.median())} under
+            Notice that the same format on the same GPU has {times(rivals[0].pairs.ratio.median())} on
             {text(rivals[0].stack)}. **The software can decide the answer.** The tables differ in models too,
             so see [the upgrade recipe](check_upgrade.ipynb) for two versions shape by shape.
         """)

@@ -156,9 +156,9 @@ if len(late):
     say("""
         ### What the estimate does with the step
 
-        Below 1,000 tokens the law steps at each tile. Above, it spreads each step over several tokens on
-        purpose, so that a search over batch sizes meets no cliff. It then cannot match both sides
-        of an edge.
+        Below 1,000 tokens the law steps at each tile, and charges extra for a batch that is no multiple of 4.
+        Above, it spreads each step over several tokens and averages that charge, so that a search over batch
+        sizes meets no cliff. It then cannot match both sides of an edge.
     """)
     jumpy = late.groupby("gemm_dtype").ratio.median().idxmax()
     costs = []
@@ -264,6 +264,7 @@ sections.show_baseline(chapter)
 # %% [markdown]
 # A flat stretch and a climb need two slopes, and a power law has one. The law is the hand estimate with
 # fitted rates: a launch, then the slower of memory and arithmetic, with tokens rounded up to whole tiles.
+# `realignment` and `misalignment` are the charge for a batch that is no multiple of 4.
 
 # %%
 sections.show_fitted_law(chapter)
@@ -277,9 +278,9 @@ sections.show_failures(chapter, "k", "n")
 
 # %% [markdown]
 # The law knows one tile size, while a library chooses among many kernels for each shape. Tiles also run in
-# *waves* over the GPU's cores, and the last wave may be nearly empty. The correction learns such effects
-# for the layers that were measured. Trust the law least for a very narrow layer with a very long input,
-# which a library can split along that input.
+# *waves* over the GPU's cores, and the last wave may be nearly empty. The correction follows the number of
+# output tiles, so it can learn those waves from similar layers. Trust the law least for a very narrow layer
+# with a very long input, which a library can split along that input.
 #
 # ## What to remember
 #

@@ -42,6 +42,7 @@ def prefill_ms(isl):
 
 
 moe_fp8 = paired(ks.load("moe"), {"moe_dtype": "bf16"}, {"moe_dtype": "fp8"}).ratio
+moe_block = paired(ks.load("moe"), {"moe_dtype": "bf16"}, {"moe_dtype": "fp8_block"}).ratio
 bmm_fp8 = paired(ks.load("mla_bmm"), {"bmm_dtype": "bf16"}, {"bmm_dtype": "fp8"}).ratio
 backends = paired(ks.load("mla_decode"), {"kernel_source": "fa3"}, {"kernel_source": "flashinfer"}).ratio
 split = against(moe_ms(QWEN, tp=8) / moe_ms(QWEN, ep=8))
@@ -57,19 +58,22 @@ ours, peer = (errors(runs, prefix).fillna(np.inf).median() for prefix in ("", "p
 say(f"""
     # How long does an inference kernel take?
 
-    This book is for people who tune LLM serving or plan its capacity. It fits laws that you can work by hand
-    to timings from real GPUs, and estimates unmeasured shapes with an error bar. Every finding is computed:
+    This book is for people who tune LLM serving or plan its capacity. It turns timings from real GPUs into
+    laws that you can work by hand, and estimates unmeasured shapes with an error bar. Every finding is
+    computed, and [the glossary](../book/reference/glossary.md) explains the terms.
 
-    1. **Slice experts before you deal them out.** On 8 H200s in vLLM 0.12.0, Qwen3-235B's MoE layer with TP
-       takes [{split} with EP](moe.ipynb#tp-or-ep-for-qwen3-235b-on-8-gpus),
-       but [check again after an upgrade](across_versions.ipynb).
-    2. **Wide EP buys little.** For DeepSeek-V3 at {count(num_tokens, "token")}, 8× the GPUs past EP32 make
-       the layer [{widening} as fast](moe.ipynb#where-does-more-ep-stop-paying-for-deepseek-v3).
-    3. **FP8 is no factor of two.** It speeds the median MoE shape up by {times(1 / moe_fp8.median())}, and
+    1. **Slice experts before you deal them out.** On 8 H200s in vLLM 0.12.0, Qwen3-235B's experts with tensor
+       parallelism take [{split} with expert parallelism](moe.ipynb#tp-or-ep-for-qwen3-235b-on-8-gpus) (EP),
+       before communication. [Check again after an upgrade](across_versions.ipynb).
+    2. **Wide EP buys little.** For DeepSeek-V3 at {count(num_tokens, "token")}, going from 32 GPUs to 256
+       makes the layer [{widening} as fast](moe.ipynb#where-does-more-ep-stop-paying-for-deepseek-v3).
+    3. **FP8 is no factor of two.** It makes the median MoE shape {times(1 / moe_fp8.median())} as fast
+       ({times(1 / moe_block.median())} with block scaling), and
        [slows MLA's small products](fp8.ipynb)
-       in {count((bmm_fp8 > 1).sum())} of {count(len(bmm_fp8), "pair")}.
+       in {count((bmm_fp8 > 1).sum())} of {count(len(bmm_fp8), "shape")}.
     4. **Attention is slow to turn quadratic.** From 8k to 16k tokens, Qwen3-32B's prefill attention on a B200
-       grows [{times(growth)}](prefill_attention.ipynb#when-does-attention-become-quadratic).
+       grows [{times(growth)}](prefill_attention.ipynb#when-does-attention-become-quadratic),
+       where a square would be 4×.
     5. **No backend always wins.** FlashInfer beats FA3 on
        [{percent((backends < 1).mean(), 0)} of MLA decode shapes](mla_decode.ipynb#fa3-or-flashinfer).
     6. **A law beats a look-up table.** On held-out rows of tables new to it, our estimator has
@@ -81,5 +85,5 @@ say(f"""
        on other models; AIConfigurator's, uncalibrated, is {percent(peer.tpot, 1)}.
 
     [Find your question](../book/questions.md) · [Explore the curves](../book/explorer.md) ·
-    [Estimate a shape in Python](one_shape.ipynb) · [Bring your own table](your_measurements.ipynb)
+    [Use it in Python](one_shape.ipynb) · [Bring your table](your_measurements.ipynb)
 """)

@@ -21,7 +21,7 @@ from kernelscale.errors import choices
 from kernelscale.kernels import FAMILIES, Shape
 from kernelscale.kernels.moe import routing
 from kernelscale.publish.law_sheet import NEGLIGIBLE, sheet_markdown, some_curves
-from kernelscale.publish.phrases import listed
+from kernelscale.publish.phrases import listed, software
 from kernelscale.publish.prose import code, count, duration, markdown_table, number, percent, say, text
 from kernelscale.tables import BUNDLED, has_collection
 from kernelscale.tables.collection import entries
@@ -106,10 +106,12 @@ for family, law in laws.items():
     if len(tables[family]) < len(whole[family]):
         rows += f" of {count(len(whole[family]))}, as whole curves drawn with a fixed seed"
     title = law.family.title[0].upper() + law.family.title[1:]
+    # A name from the collection already gives the software.
+    stack = law.stack["device"] + (f", {software(law.stack)}" if family in BUNDLED else "")
     parts = [
         f"## {text(title)}",
         '<div class="law-sheet">',
-        f"{code(names[family])}: {text(', '.join(law.stack.values()))}; {rows}.",
+        f"{code(names[family])}: {text(stack)}; {rows}.",
         sheet_markdown(law, tables[family]),
         routing_note() if family == "moe" else "",
         "</div>",

@@ -148,8 +148,9 @@ say(rf"""
     each token and head it reads one vector and writes another, 128 + 512 values of 2 bytes. And it does one
     multiply and one add for each weight and token.
 
-    $$\text{{bytes}} = 128 \cdot 512 \, h \, w + 1280 \, T h \qquad
-    \text{{FLOPs}} = 2 \cdot 128 \cdot 512 \, T h$$
+    $$\text{{bytes}} = 128 \cdot 512 \, h \, w + 1280 \, T h$$
+
+    $$\text{{FLOPs}} = 2 \cdot 128 \cdot 512 \, T h$$
 
     Our shape moves {number(ours.bytes / 1e6)} MB and does {number(ours.flops / 1e9)} GFLOP. {source}
     {number(peak_tb, 2)} TB/s and {number(peak_tflops)} TFLOP/s. So the traffic needs {duration(memory_ms)}
@@ -365,8 +366,8 @@ say(f"""
 #
 # What the law misses is not all noise. Kernels switch tile sizes and outgrow caches, and neighbouring shapes
 # miss in the same way. So an estimate is the law times a *correction*: a smooth function (a Gaussian process)
-# fitted to the law's misses. Past the last measurement the correction levels off, and the law sets the
-# growth.
+# fitted to the law's misses. It bends each curve, and can make each term of the law dearer or cheaper for
+# that curve. Past the last measurement the correction levels off, and the law sets the growth.
 
 # %%
 ax = plots.sweep(model, shape, "num_tokens")

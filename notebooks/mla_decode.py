@@ -59,7 +59,8 @@ say(f"""
     # {title}
 
     DeepSeek-V3 is serving {count(batch, "sequence")}, each with {count(isl, "token")} behind it. How long
-    does one attention layer take to produce the next token, and which backend should run it?
+    does one attention layer take to produce the next token, and which *backend*, or attention library,
+    should run it? The book's table has two: FlashAttention 3 (FA3) and FlashInfer.
 
     Ordinary attention caches a key and a value for every head. *Multi-head latent attention* (MLA) caches
     one vector of 576 values per token, and all heads read that same vector. The cache is small, but each
@@ -265,9 +266,9 @@ if len(spike) and spike.max() > 1.5:
         it little weight.
     """)
 say(f"""
-    The larger risk lies outside the map. No batch here holds more than {count(own.cached.max(), "token")},
-    or {amount(own.cached.max() * CACHE_BYTES_PER_TOKEN, "B")} of cache per layer, and all its sequences are
-    equally long. Beyond that, estimates are labelled *extrapolated*.
+    The larger risk lies outside the map. No batch here holds more than {count(own.cached.max(), "token")}
+    with the new ones, or {amount(own.cached.max() * CACHE_BYTES_PER_TOKEN, "B")} of cache per layer, and all
+    its sequences are equally long. Beyond that, estimates are labelled *extrapolated*.
 """)
 
 # %% [markdown]

@@ -30,6 +30,7 @@ from kernelscale.kernels import Shape
 from kernelscale.kernels.moe import routing
 from kernelscale.publish import sections
 from kernelscale.publish.chapter import open_chapter
+from kernelscale.publish.explorer_views import MOE_MODELS
 from kernelscale.publish.phrases import against, amount, exercise, listed, times, wins_from
 from kernelscale.publish.prose import code, count, duration, percent, say, show_figure, show_table
 from kernelscale.publish.thumb import show_thumb
@@ -40,20 +41,11 @@ chapter = open_chapter(
     distribution=distribution,
 )  # fmt: skip
 rows, shape, s = chapter.rows, chapter.shape, Shape(**chapter.shape)
-MODELS = {
-    (4096, 14336, 2, 8): "Mixtral-8x7B",
-    (6144, 16384, 2, 8): "Mixtral-8x22B",
-    (7168, 2048, 8, 256): "DeepSeek-V3",
-    (7168, 2048, 8, 384): "Kimi-K2",
-    (2048, 768, 8, 128): "Qwen3-30B",
-    (4096, 1536, 8, 128): "Qwen3-235B",
-    (6144, 2560, 8, 160): "Qwen3-480B",
-}
 
 
 def name_of(shape):
     unnamed = f"a model with {count(shape['num_experts'], 'expert')}"
-    return MODELS.get(tuple(shape[column] for column in chapter.family.architecture), unnamed)
+    return MOE_MODELS.get(tuple(shape[column] for column in chapter.family.architecture), unnamed)
 
 
 def split_name(tp, ep):
@@ -94,7 +86,8 @@ say(f"""
 
     One fused call on one GPU: sort the tokens by expert, run each expert's matrix products, and add up the
     weighted results. The router, any shared expert and **all communication are left out**. Routing is
-    synthetic, and under EP the rank that receives the most tokens is the one timed.
+    drawn at random by the *collector*, the script that timed the table. Under EP it times the rank that
+    receives the most tokens.
 """)
 sections.show_source(chapter)
 
@@ -137,9 +130,9 @@ say(f"""
 flat = curve[(curve.index * s.topk / s.num_experts).to_series(curve.index).between(4, 32)]
 if len(flat) > 1:
     say(f"""
-        The middle stretch is where batching pays. From {count(flat.index[0])} to {count(flat.index[-1])},
-        {times(flat.index[-1] / flat.index[0])} the tokens cost {times(flat.iloc[-1] / flat.iloc[0])} as
-        much.
+        The middle stretch is where batching pays. From {count(flat.index[0])} to
+        {count(flat.index[-1], "token")}, the batch grows {times(flat.index[-1] / flat.index[0])} and the time
+        {times(flat.iloc[-1] / flat.iloc[0])}.
     """)
 
 # %% [markdown]
@@ -194,7 +187,8 @@ tiny = steep[(steep.moe_ep_size > 1) & (steep.num_tokens <= 8)]
 say(f"""
     ### Can more tokens take less time?
 
-    In {count(along.ngroup()[drops.index].nunique())} of the table's {count(along.ngroups, "curve")}, latency
+    A *curve* is one layer and layout, timed at every batch size. In
+    {count(along.ngroup()[drops.index].nunique())} of the table's {count(along.ngroups, "curve")}, latency
     somewhere falls by over 5% from one batch size to the next.
 """)
 if len(tiny) > len(steep) / 2:
@@ -301,7 +295,7 @@ elif stalls is None:
 else:
     knee, last = scaling[stalls > scaling.EP].iloc[-1], scaling.iloc[-1]
     parts = chapter.model.explain(**wide.variant(moe_ep_size=last.EP)).set_index("term").contribution_ms
-    unshared = parts.filter(["launch", "sorting", "depth", "token_traffic", "activation_traffic"])
+    unshared = parts.filter(["launch", "sorting", "depth", "token_traffic", "activation_traffic", "combine"])
     say(f"""
         **Past EP{knee.EP}, no doubling saves a fifth of the time.** EP{last.EP} takes
         {against(last.Latency / knee.Latency)} EP{knee.EP}, for {times(last["GPU-ms"] / knee["GPU-ms"])} the
@@ -346,8 +340,8 @@ sections.show_baseline(chapter)
 # %% [markdown]
 # One exponent cannot describe a curve that climbs, rests and climbs again. The law counts instead: weights
 # for each expert touched, arithmetic for each assignment on the busiest rank, and padding, because an
-# expert's tokens are multiplied in whole tiles. Every rank is handed the whole batch, so the terms in $T$
-# and $E$ alone do not shrink under EP.
+# expert's tokens are multiplied in whole tiles. Every rank is handed the whole batch, so only the terms
+# that count its own assignments or experts ($A$, $X$, $R$ and $P$ below) shrink under EP.
 
 # %%
 sections.show_fitted_law(chapter)

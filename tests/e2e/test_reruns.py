@@ -4,6 +4,7 @@ import nbformat
 import pytest
 
 import kernelscale as ks
+from kernelscale.publish.phrases import FRAMEWORKS
 from kernelscale.publish.run import run_notebook
 
 pytestmark = pytest.mark.e2e
@@ -89,7 +90,7 @@ def check_rerun(name, original, kept, fresh, stale, folder):
 
     prose = prose_of(name, table, folder)
 
-    stack = f"timed on the Acme Z1 under {table.framework.iloc[0]}"
+    stack = f"timed on the Acme Z1 under {FRAMEWORKS[table.framework.iloc[0].lower()]}"
     for phrase in [*fresh, stack, f"at {table.latency.min() * 1e3:#.3g} µs to", "peaks are not known"]:
         assert phrase in prose
     for phrase in [*stale, original.device.iloc[0].removeprefix("NVIDIA "), " nan"]:

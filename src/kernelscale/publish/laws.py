@@ -1,6 +1,7 @@
 """Show a fitted law in a chapter: its formula, and its coefficients beside the device's peaks."""
 
 import math
+import re
 from typing import Any
 
 import pandas as pd
@@ -33,8 +34,12 @@ def law_markdown(model: Estimator, /, **shape: Any) -> str:
             f"> {code('latency = ' + kernel['formula'])}",
             markdown_table(coefficient_table(terms), index=False),
         ]
-    symbols = f"Here {text(summary.symbols)}. " if summary.symbols else ""
+    symbols = f"Symbols: {text(summary.symbols)}. " if summary.symbols else ""
     key = "A time is multiplied by its count, a rate divides it, and ± is one standard error."
+    if kernels.formula.str.contains("roofline").any():
+        key += " A `roofline` is a smooth maximum, and the `p` that ends the formula is its sharpness."
+    if re.search(r"(max|min)\(", "".join(parts)):
+        key += " The corners of max and min are rounded, so near one a count differs a little from yours."
     return "\n\n".join([*parts, symbols + key])
 
 

@@ -1,12 +1,13 @@
 """Wording that follows a result, so that a chapter stays true when it is rerun on another table."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
 from kernelscale.publish.prose import folded, number, percent, say
 
 TIE = 0.02  # about the difference between two timings of one shape
+FRAMEWORKS = {"trtllm": "TensorRT-LLM", "vllm": "vLLM", "sglang": "SGLang"}
 
 
 def amount(value: float, unit: str) -> str:
@@ -55,6 +56,16 @@ def listed(items: Iterable[str]) -> str:
     """
     words = list(items)
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def software(stack: Mapping[str, str]) -> str:
+    """A stack's framework, as its makers spell it, and version. It is plain text, and may be empty.
+
+    >>> software({"device": "NVIDIA H200", "framework": "VLLM", "version": "0.12.0"}), software({})
+    ('vLLM 0.12.0', '')
+    """
+    framework = stack.get("framework", "")
+    return f"{FRAMEWORKS.get(framework.lower(), framework)} {stack.get('version', '')}".strip()
 
 
 def wins_from(ratios: "pd.Series[float]") -> int | None:

@@ -13,7 +13,7 @@ from kernelscale.analysis.baselines import fit_power_law
 from kernelscale.analysis.curves import size_column, sweep
 from kernelscale.publish.chapter import Chapter
 from kernelscale.publish.laws import show_law, with_error
-from kernelscale.publish.phrases import amount, listed, times
+from kernelscale.publish.phrases import amount, listed, software, times
 from kernelscale.publish.prose import (
     code,
     count,
@@ -33,12 +33,11 @@ def show_source(chapter: Chapter, *, described: bool = False) -> None:
 
     `described` says that the chapter's account of what was timed holds, though the table is not bundled.
     """
-    stack, latency = chapter.model.stack, chapter.rows.latency
-    software = " ".join(text(stack[column]) for column in ("framework", "version") if column in stack)
+    under, latency = text(software(chapter.model.stack)), chapter.rows.latency
     caveat = "The description above is of the book's own table. Check that this one timed the same thing."
     say(f"""
         The table holds {count(len(latency), "shape")}, timed on the {chapter.gpu}
-        {software and f"under {software} "}at {duration(latency.min())} to {duration(latency.max())} a call.
+        {under and f"under {under}, "}at {duration(latency.min())} to {duration(latency.max())} a call.
     """)
     if chapter.only:
         kept = listed(code(f"{column}={value}") for column, value in chapter.only.items())
@@ -78,8 +77,11 @@ def show_baseline(chapter: Chapter) -> None:
         f"{with_error(row['exponent'], row['standard_error'])} for {code(row['column'])}"
         for row in baseline.exponents.to_dict("records")
     )
+    fitted = f"this kernel's {count(len(rows), 'row')}"
+    if len(rows) < len(chapter.kernel_rows):
+        fitted += " with " + listed(code(f"{c}={chapter.shape[c]}") for c in chapter.family.conditions)
     say(f"""
-        A [power law](laws.ipynb) through this kernel's {count(len(rows), "row")} has
+        A [power law](laws.ipynb) through {fitted} has
         {f"exponents of {exponents}" if exponents else "nothing to vary"}. In sample it misses the median row
         by **{percent(fit.median_error)}** and the worst by {percent(fit.worst_error)}. On the same rows the
         law below misses the median by **{percent(law_errors(chapter, rows).law_error.abs().median())}**.
@@ -171,13 +173,16 @@ def show_failures(chapter: Chapter, x: str, y: str) -> None:
         "predicts too long a time; in blue cells, too short.",
         f"A heat map of the law's error by {x} and {y}.",
     )
-    bias = rows.groupby(x).law_error.median()
+    # Where every cell is one row, the worst cell would only repeat the worst row.
+    cell = [x, y] if rows.duplicated([x, y]).any() else [x]
+    bias = rows.groupby(cell).law_error.transform("median")
     most = int(np.argmax(bias.abs()))
+    leaning = listed(code(f"{c}={rows[c].iloc[most]}") for c in cell)
     worst = rows.iloc[int(np.argmax(np.abs(np.log1p(rows.law_error))))]
     where = listed(code(f"{c}={worst[c]}") for c in chapter.family.number_columns if rows[c].nunique() > 1)
     say(f"""
         The law is more than 20% off on {percent((rows.law_error.abs() > 0.2).mean())} of this kernel's rows.
-        It leans most at {code(f"{x}={bias.index[most]}")}, where its median error is
+        It leans most at {leaning}, where its median error is
         {percent(bias.iloc[most])}. On its worst row{where and f", with {where},"} it says
         {duration(worst.law_ms)} where the table says {duration(worst.latency)}.
     """)
