@@ -149,6 +149,7 @@ show_figure(
     f"and AIConfigurator's from {span(errors[PEER])}.",
 )
 by_holdout = ratios.groupby("holdout").agg(geometric_mean)
+guided = published("sweep").guided
 say(f"""
     Our estimator misses by {span(errors[OURS])}, and AIConfigurator by {span(errors[PEER])}. Ours is lower in
     {(ratios < 1).sum()} of the {len(ratios)} cells that both answer, and {geometric_mean(ratios):.2f} times
@@ -162,7 +163,9 @@ say(f"""
     Two things limit what this figure proves.
 
     **These hold-outs were our development set.** They guided the form of each law and the correction's
-    general settings, so they flatter us. The next section uses tables that played no such part.
+    general settings, so they flatter us. Development also used {count(guided.sum(), "table")} of
+    [the wider collection](collection.ipynb), which `benchmarks/guided.txt` lists. The next section uses none
+    of those.
 
     **AIConfigurator was built for dense grids.** It ships with them, and only `gaps` resembles its normal
     use. Its figures count only the rows that it answers from the table, which leaves out
@@ -182,11 +185,11 @@ folded(
 stacks = others.drop_duplicates("table")
 cut = stacks[stacks.used < stacks.table_rows]
 say(f"""
-    ## Tables that played no part in development
+    ## Tables that we did not tune on
 
     AIConfigurator's package holds tables from many GPUs and frameworks. We drew two for each family by a
     seeded rule that looks only at file paths: another GPU than the bundled table's, and another framework
-    too where there is one.
+    too where there is one. We saw their scores as the work went on, but shaped no law or setting to them.
 
     To bound the time, {count(len(cut), "large table")} are cut to a seeded sample of whole curves, of at most
     {count(cut.used.max(), "row")}, and `unseen` hides at most three architectures. Both methods get the same
@@ -219,6 +222,7 @@ say(f"""
 
     In absolute terms, the median cell has an error of {share(other_ours["mean"].median())} here, against
     {share(ours["mean"].median())} on the development set. The worst has {share(other_ours["mean"].max())}.
+    [The next chapter](collection.ipynb) scores all {count(len(guided), "table")} of the collection.
 """)
 
 # %%
@@ -240,10 +244,10 @@ else:
         formats={"Ours": share, "Its error": share, "Ratio": ".2f"},
     )
     say(f"""
-        We lose {count((close.Ratio > 1).sum(), "cell")} and nearly tie {(close.Ratio <= 1).sum()}. Of these
-        {len(close)}, {in_gaps} are in `gaps`. With a measurement close by on either side, a straight line
-        between them is hard to beat. If you have a dense grid and stay inside it, expect a small gain
-        at best: what the estimator adds there is the interval.
+        We lose {count((close.Ratio > 1).sum(), "cell")} and nearly tie {(close.Ratio <= 1).sum()},
+        {"all" if in_gaps == len(close) else in_gaps} of them in `gaps`. With a measurement close by on
+        either side, a straight line between them is hard to beat. If you have a dense grid and stay inside
+        it, what the estimator adds is chiefly the interval.
     """)
 
 # %%
@@ -278,6 +282,9 @@ say(f"""
 
     So divide each measurement by the law, and learn that ratio. The correction at a new shape is a weighted
     blend of the ratios near it, on its own curve and on similar ones. (The method is a Gaussian process.)
+    One part of it adjusts each term of the law, so that a curve can have, say, a higher floor and the same
+    arithmetic rate. The other parts follow bumps along the curve.
+
     Each table decides for itself how far a ratio carries. A row that disagrees with all its neighbours is
     taken for noise, and counts for little.
 
@@ -312,8 +319,9 @@ if len(hidden):
         {hidden.latency.between(hidden.low_ms, hidden.high_ms).sum()} of {len(hidden)}.
     """)
 say("""
-    Past the last fitted row the correction levels off, and the law takes over. An extrapolation therefore
-    grows as the bytes and FLOPs do, and not along the last slope that happened to be measured.
+    Past the last fitted row the bumps level off, and the law takes over, with its adjusted terms. An
+    extrapolation therefore grows as the bytes and FLOPs do, and not along the last slope that happened to be
+    measured.
 """)
 
 # %%
@@ -368,9 +376,11 @@ say(f"""
 # While it fits, the estimator runs hold-outs of its own inside the training rows. It hides interior sizes to
 # imitate interpolation, the edges to imitate extrapolation, and whole architectures to imitate transfer.
 #
-# From those misses it learns what to expect of a shape: more if it is far from the data, on a bumpy curve, or
-# in a regime that the table barely shows. Then, for each `basis`, it finds the multiple of that expected miss
-# which held 90% of the hidden rows. That multiple sets the interval.
+# From those misses it learns what miss to expect of a shape. It expects more far from the data, on a bumpy
+# curve, and where the shape's time goes to a cost that the table barely shows.
+#
+# Every estimate has a `basis`: `measured`, `interpolated`, `extrapolated` or `transferred`. For each, the fit
+# finds the multiple of the expected miss that held 90% of the hidden rows. That multiple sets the interval.
 #
 # Two numbers judge it. *Coverage* is the share of measurements that fall inside. *Width* is the interval's
 # length as a share of the estimate, so 20% is about ±10%. A wide enough interval covers anything: read both.
@@ -463,9 +473,9 @@ say(f"""
     ## What to remember
 
     - On a table new to the estimator, expect a mean error near {share(typical["gaps"])} between
-      measurements, {share(typical["beyond"])} up to eight times past them, and {share(typical["unseen"])} on
-      a new architecture. These are medians over {len(stacks)} tables.
+      measurements, {share(typical["beyond"])} up to eight times past them (attention: four), and
+      {share(typical["unseen"])} on a new architecture. These are medians over {len(stacks)} tables.
     - On those tables, the 90% interval held {span(other_ours.coverage)} of the hidden rows. Read it together
-      with `basis`.
+      with the estimate's `basis`.
     - Before you rely on a table, run `ks.score` on it.
 """)

@@ -217,8 +217,9 @@ say(f"""
 """)
 say(f"""
     **A fitted rate is not a property of the hardware.** The rate for weights is above the datasheet's on
-    {count((excess > 1).sum())} of the GPUs. The same laws have a second bandwidth, for the tokens' inputs and
-    outputs, and that one is {span(sheet.token_traffic / sheet.memory_peak, times)} the peak.
+    {count((excess > 1).sum(), "GPU")}, and that for arithmetic on
+    {count((sheet["math"] > sheet.compute_peak).sum())}. The same laws have another bandwidth, for the tokens'
+    inputs and outputs, and that one is {span(sheet.token_traffic / sheet.memory_peak, times)} the peak.
 
     There are two likely reasons. Terms trade off: several grow with the same dimensions, and one can take
     another's time. And a benchmark rereads small matrices from L2: on the {cached.idxmax()}, one row appears
@@ -241,8 +242,8 @@ slow = listed(f"the {gpu} takes {duration(floor)}" for gpu, floor in sheet.floor
 say(f"""
     The floor is {span(sheet.floor_ms[alike], duration)} on {count(alike.sum(), "GPU")} whose bandwidths are
     {times(sheet.memory_peak[alike].max() / sheet.memory_peak[alike].min())} apart{f"; {slow}" * bool(slow)}.
-    The law has two fixed costs: a launch, which always adds, and a first wave of work, which larger shapes
-    hide. Small shapes show only their sum, so read the two together.
+    In the law, every shape pays two fixed costs: a launch, which always adds, and a first wave of work, which
+    larger shapes hide. Small shapes show only their sum, so read the two together.
 """)
 
 # %%
@@ -250,9 +251,9 @@ say(f"""
     ## What does an upgrade buy?
 
     That depends on the *regime*: whether overhead, memory traffic or arithmetic takes most of a call's time.
-    We sort shapes by a hand estimate for the {text(name_of(first))}, so that no fit has a say. The largest of
-    three times names the regime: that of the kernel's fastest calls, bytes over the datasheet's bandwidth,
-    and FLOPs over its rate.
+    We sort shapes by a hand estimate for the {text(name_of(first))}, so that no fit has a say. Overhead is
+    the time of the kernel's fastest calls, memory is bytes over the datasheet's bandwidth, and compute is
+    FLOPs over its rate. The largest of the three names the regime.
 
     Then we divide measured times, on the 16-bit shapes that all three GPUs ran under
     {FRAMEWORKS[framework]} {text(listed(sorted(set(versions.values()))))}.
@@ -436,7 +437,7 @@ say(f"""
     only the others are scored. A smaller table is used whole, so its seeds differ little.
 
     The method was designed on {listed(cells.loc["design"].index.unique("pair"))}, and fixed before the
-    test pairs were run. Its rivals are:
+    test pairs were run. The kernels' laws, though, were tuned on some of these tables. The rivals are:
 
     - **The 50 alone:** `ks.fit` on the same 50 measurements, without the source.
     - **Datasheet:** the source, with its memory and compute shares scaled by the ratios of the peaks. This
@@ -477,7 +478,7 @@ say(f"""
     **{percent(overall.alone)}**, and the datasheet by {percent(overall.datasheet)}. Against the 50 alone,
     transfer does best for {edges.idxmin()}, with {times(edges.min())} the error. {ties}
 
-    It is the better of the two in {count((edge < 1).sum())} of {count(len(edge))} cases. Its weakest is
+    Transfer beats the 50 alone in {count((edge < 1).sum())} of {count(len(edge))} cases. Its weakest is
     {KERNELS[worst_family]} for {worst_pair}: {percent(errors.transfer[edge.idxmax()])} against
     {percent(errors.alone[edge.idxmax()])}. Where the GPUs run different kernels, we suspect that the source's
     bumps mislead more than they inform. MoE tables also draw their routing afresh for each row, and a

@@ -168,9 +168,8 @@ say(f"""
     {times(newest[wild].overall.p90[0])}, even without the extreme tenth at each end.
 
     Two things are not evidence. A *copy* has the same latencies as the old table, so it would confirm any
-    finding; we drop copied rows. And a missing kernel confirms nothing either. Mamba2's convolution now takes
-    {against(change.ratio)} it did.
-    {lost and f"But the new table lacks {lost}, so their costs cannot be checked."}
+    finding; we drop copied rows. And a missing kernel confirms nothing either: Mamba2's row above covers only
+    its convolution. {lost and f"The new table lacks {lost}, so their costs cannot be checked."}
 
     ## Which findings survive?
 
@@ -180,10 +179,11 @@ say(f"""
     within {percent(TIE, 0)}, and *reverses* if the loser now wins.
 """)
 show_table(
-    verdicts,
-    "Then and now: the old winner's time over the old loser's. The last row instead gives the share of "
-    "curves that fall by over 10% on the way to 8 tokens. It holds if half of that share remains, and "
-    "vanishes under a tenth.",
+    verdicts[["Finding", "Verdict", "Then", "Now", "Pairs", "Pairs won"]],
+    "Then and now: the old winner's time over the old loser's. A pair is one shape, timed with both options, "
+    "and the last column is the old winner's share of them. The last row instead gives the share of curves "
+    "that fall by over 10% on the way to 8 tokens. It holds if half of that share remains, and vanishes "
+    "under a tenth.",
 )
 shifts = pd.Series({name: abs(np.log(r.new.median() / r.old.median())) for name, r in duels.items()})
 say(f"""

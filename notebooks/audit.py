@@ -64,7 +64,7 @@ say(f"""
 
     ## One row, and its neighbours
 
-    In the MLA decode table, {code(odd.kernel_source)} takes **{duration(odd.latency_ms)}** for
+    In the MLA decode table, the backend {code(odd.kernel_source)} takes **{duration(odd.latency_ms)}** for
     {count(odd.batch_size, "sequence")} of {count(odd.isl, "token")} with {count(odd.num_heads, "head")}.
     Alone, that number looks harmless.
 """)
@@ -259,6 +259,8 @@ if has_collection():
         {listed(f"{number(ns, 2)} ns with {code(label)}" for label, ns in known_ns.items())}. Our table is
         nearest to {code((known_ns - token_ns).abs().idxmin())}.
     """)
+    if known_ns["fp8"] > known_ns.min():
+        say("That is no misprint: in this control, the FP8 cache is the slower one, despite its fewer bytes.")
 say("""
     Timings make the case, and the collector's source closes it: it writes `fp8` as a constant, and never asks
     for such a cache. **The label is false.** The [MLA decode law](mla_decode.ipynb) counts two bytes a value.
@@ -295,8 +297,9 @@ show_table(
 say(f"""
     The audit finds **at least {percent(scores.Found.min(), 1)}** of them in each table, and flags **at most
     {percent(scores["Other rows flagged"].max(), 2)}** of the other rows, real findings included.
-    We knew these five tables when we chose the limits. The rule that lists a shared fall once came last:
-    without it, Mamba2's real falls alone are {percent(conv.covers / len(tables["mamba2"]))} of its rows.
+    We knew these five tables when we chose the limits. The last rule that we added was to list a shared fall
+    only once. Without it, Mamba2's falls alone would flag {percent(conv.covers / len(tables["mamba2"]))} of
+    its rows.
 
     ## What does it miss?
 """)
@@ -367,9 +370,10 @@ too_fast = [
     for name, row in swept.query("impossible > 0").iterrows()
 ]
 say(f"""
-    The median table has {percent(rate.median(), 2)} of its rows flagged. {count((rate > 0.02).sum(), "table")}
-    exceed 2%, most often of the family {code(swept.family[rate > 0.02].mode()[0])}. We cannot
-    measure those rows again, so we do not know how many are faults and how many are real quirks of a kernel.
+    The median table has {percent(rate.median(), 2)} of its rows flagged. The share exceeds 2% in
+    {count((rate > 0.02).sum(), "table")}, most often of the family
+    {code(swept.family[rate > 0.02].mode()[0])}. We cannot measure those rows again, so we do not know how
+    many are faults and how many are real quirks of a kernel.
 
     Rows faster than the hardware allows occur in {listed(too_fast) or "no table"}. Such a row timed less work
     than its shape says, or ran in another precision. Upstream's history shows a cause of the first kind:

@@ -96,6 +96,7 @@ if len(kernels):
     ax = plots.curves(by_size.sort_values("kernel"), "kernel", x="size", y="ratio")
     ax.axhline(1, color="black", linewidth=0.8)
     ax.set(xlabel=plots.axis_name(along), ylabel="New time / old time")
+    plots.legend(ax, "kernel", loc="upper left", bbox_to_anchor=(1, 1))
     show_figure(
         ax,
         "Above the black line, the new table is slower. Lines are medians; bands hold the middle 80%.",

@@ -78,7 +78,8 @@ reach = (found.high_ms / found.latency_ms - 1).groupby(found.basis).median()
 if {"interpolated", "extrapolated"} <= set(reach.index):
     say(f"""
         Notice the bands. The median interval reaches {percent(reach["interpolated"])} above an interpolated
-        estimate, and {percent(reach["extrapolated"])} above an extrapolated one.
+        estimate, and {percent(reach["extrapolated"])} above an extrapolated one. That includes any sizes
+        below the smallest measured, so read the band at your own size.
     """)
 
 # %% [markdown]

@@ -35,8 +35,8 @@ from kernelscale.kernels import LAUNCH, Family, Term, Work, register, smooth_max
 def work(s):
     """What a call must do. The columns of `s` are numbers or arrays."""
     elements = s.batch_size * s.num_heads * s.head_dim * s.isl
-    element_bytes = precision(s.attn_dtype).stored_bytes
-    return Work(flops=4 * elements * s.isl, bytes=4 * elements * element_bytes)
+    width = precision(s.attn_dtype).stored_bytes
+    return Work(flops=4 * elements * s.isl, bytes=4 * elements * width)
 
 
 def counts(s):
@@ -56,11 +56,11 @@ ENCODER_ATTENTION = Family(
     labels=("kernel_source", "attn_dtype"),  # a law for each combination
     dtype="attn_dtype",  # the label that sets the peak arithmetic rate
     dimensions=("batch_size", "isl", "num_heads", "head_dim"),
-    sizes=("isl", "batch_size"),  # vary by request; curves run along the first
+    sizes=("isl", "batch_size"),  # curves run along the first
     architecture=("num_heads",),  # what the `unseen` hold-out hides
     terms=(
         LAUNCH,
-        # Name, bound, unit and formula; then the roofline, and the side of it.
+        # Name, bound, unit, formula; then the roofline and its side.
         Term("longest_row", "overhead", "token", "P", "core", "latency"),
         Term("traffic", "memory", "byte", "4·B·h·d·S·w", "core", "memory"),
         Term("math", "compute", "FLOP", "4·B·h·d·P²", "core", "compute"),
@@ -95,7 +95,6 @@ if head_counts:
     rows = rows[rows.num_heads.isin(head_counts)]
 
 model = ks.fit(rows)
-print(model)
 
 # %%
 from kernelscale import plots
@@ -112,6 +111,8 @@ show_figure(
 )
 
 # %% [markdown]
+# Notice where the dashed law leaves the dots: there the kernel does something that your counts do not.
+#
 # ## 3. Score it on rows that it has not seen
 #
 # `gaps` hides every third length, and `beyond` every length above an eighth of the longest. Scoring the law
@@ -160,6 +161,6 @@ shape = rows.iloc[-1].drop("latency").to_dict()
 print(loaded.estimate(**shape | {"batch_size": 3, "isl": 729}))
 
 # %% [markdown]
-# A saved estimator holds prices, not your code. Keep the first cell as a module, and import it before you
+# A saved estimator holds prices, not your code. Keep the code of step 1 as a module, and import it before you
 # load one. For the same reason `cached_fit` does not cache an outside family, and the `kernelscale` command
 # does not know it. To build a family in, see [the contributor's page](../book/reference/contributing.md).

@@ -64,8 +64,9 @@ def title_of(name):
 
 # %%
 planned = short.xs("planned", level="strategy").loc[list(TABLES)]
+new_medians = short["median"].xs("planned", level="strategy")[new]
 say(f"""
-    # A planned {percent(SHARE, 0)} of a sweep gives the rest a median error of {span(planned["median"])}
+    # A planned {percent(SHARE, 0)} of a new sweep gives the rest a median error of {span(new_medians)}
 
     You have a short GPU slot and a long list of shapes. Which should you measure, and how wrong will the
     estimates of the others be?
@@ -86,7 +87,8 @@ budget = max(8, min(budget, len(sweep) // 2))
 
 # %% tags=["show-input"]
 shapes = sweep.drop(columns="latency")
-chosen = ks.plan(shapes, budget)  # or: kernelscale plan shapes.csv --budget 700 -o plan.csv
+# Or: kernelscale plan shapes.csv --budget 700 -o plan.csv
+chosen = ks.plan(shapes, budget)
 
 measured = sweep.loc[chosen.index]  # here you would run the kernels
 model = ks.fit(measured, calibrate=False)
@@ -94,8 +96,8 @@ model = ks.fit(measured, calibrate=False)
 # %%
 family = ready.family
 varying = [column for column in family.text_columns + family.number_columns if sweep[column].nunique() > 1]
-first = chosen[varying].head(5).astype(str).T.set_axis(range(1, 6), axis=1).rename_axis("Pick")
-show_table(first, f"The first five of {count(budget, 'shape')}, chosen from {count(len(sweep))}.")
+first = chosen[varying].head(4).astype(str).T.set_axis(range(1, 5), axis=1).rename_axis("Pick")
+show_table(first, f"The first four of {count(budget, 'shape')}, chosen from {count(len(sweep))}.")
 rest = sweep.drop(chosen.index)
 error = (model.predict(rest, warn=False).latency_ms / rest.latency - 1).abs()
 say(f"""
@@ -121,6 +123,7 @@ say(f"""
 #
 # Two simpler ways to shorten a sweep serve as yardsticks. *Random* draws rows by lot. *Thinned* keeps evenly
 # spaced sizes on each curve (the shapes that differ only in size), and starts each curve at another place.
+# *In rounds* is the planner again, with its budget spent in three rounds.
 
 # %%
 axes = plots.figure(2, 2, height=5, sharex=True)
@@ -149,9 +152,10 @@ def enough(name):
     return f"{percent(good.min(), 0)} of the rows ({count(scores.rows[name, 'planned', good.min()])})"
 
 
+guided = published("sweep").set_index("name").guided.reindex(new, fill_value=False)
 doubled = scores["mean"].xs(("random", 2 * SHARE), level=["strategy", "share"])
 say(f"""
-    Notice how slowly the error falls. Twice as many random rows leave
+    Notice how little a doubled budget buys. Twice as many random rows leave
     {change(doubled["moe"] / errors["random"]["moe"])} mean error on MoE, and
     {change(doubled["prefill_attention"] / errors["random"]["prefill_attention"])} on attention. The law
     supplies the trend from a few rows; what remains is local, and takes many rows to learn.
@@ -162,7 +166,8 @@ say(f"""
     ## Does planning beat chance?
 
     The planner was tuned on the two bundled tables and on two others, not shown. The {len(new)} tables marked
-    *new* played no part in that. Large tables from other GPUs were cut to a sample of whole curves.
+    *new* played no part in that{f", though {guided.sum()} of them guided the laws" * bool(guided.any())}.
+    Large tables from other GPUs were cut to a sample of whole curves.
 """)
 versus = errors.loc[roles.index, list(STRATEGIES)].rename(columns=STRATEGIES)
 versus[f"Random, {percent(2 * SHARE, 0)}"] = doubled
@@ -178,13 +183,12 @@ halved = errors[["planned", "rounds"]].le(doubled, axis=0).sum()
 say(f"""
     On the median new table, one plan has {change(typical["planned"])} error than a random choice, three
     rounds have {change(typical["rounds"])}, and thinning has {change(typical["thinned"])}.
-    Over all {len(roles)}
-    tables, one plan is at least a tenth better than chance on {clear["planned"]}, and rounds are on
-    {clear["rounds"]}. One plan does worst on {title_of(ratios["planned"].idxmax())}, with
+    One plan is at least a tenth better than chance on {clear["planned"]} of all {len(roles)} tables, and
+    rounds on {clear["rounds"]}. One plan does worst on “{title_of(ratios["planned"].idxmax())}”, with
     {change(ratios["planned"].max())} error than chance.
 
-    Planning seldom stands in for twice the rows: one plan matches the last column on
-    {halved["planned"]} of the {len(roles)} tables, and rounds do on {halved["rounds"]}.
+    Can planning stand in for twice the rows? One plan matches the last column on
+    {halved["planned"] or "none"} of the {len(roles)} tables, and rounds on {halved["rounds"] or "none"}.
 
     ## Rows are not GPU-hours
 
@@ -201,8 +205,8 @@ say(f"""
     ## What to remember
 
     - With {percent(SHARE, 0)} of a large sweep, expect a median error of
-      {span(short["median"].xs("planned", level="strategy")[new])} and a mean of
-      {span(errors["planned"][new])}, as on the new tables. This holds among the candidates, not beyond them.
+      {span(new_medians)} and a mean of {span(errors["planned"][new])}, as on the new tables. This holds among
+      the candidates, not beyond them.
     - Against a random choice, one plan leaves about {change(typical["planned"])} error, and three rounds
       about {change(typical["rounds"])}.
     - To see what your own budget buys, replay the most similar table that you have: set `table` and `budget`.

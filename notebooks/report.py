@@ -168,8 +168,8 @@ show_figure(
     "Latency against size on log axes, with the measurements, the law, and the estimate with its interval.",
 )
 say("""
-    Where the dashed law leaves the dots, the kernel does something that the counts do not explain. In an
-    orange range nothing was measured, and the estimate rests on the law.
+    Where the dashed law leaves the dots, the kernel does something that the counts do not explain. In a
+    shaded range nothing was measured, and the estimate rests on the law.
 """)
 ax = plots.residuals(in_sample, "latency", "bound", predicted="law_ms")
 show_figure(

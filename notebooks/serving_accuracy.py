@@ -61,7 +61,7 @@ ours, plain, peer = (error(shared, prefix) for prefix in METHODS)
 say(f"""
     # Time per token is within {percent(ours.tpot)} for half of {count(len(shared), "measured serving run")}
 
-    [The last chapter](whole_model.ipynb) added kernels up into a server. A real server also schedules,
+    [The previous chapter](whole_model.ipynb) added kernels up into a server. A real server also schedules,
     samples and queues. How close does the sum come?
 
     AIConfigurator's package includes measurements of real servers. We take {count(len(main))} distinct runs
@@ -114,6 +114,7 @@ for ax, (time, prefix) in zip(
         ax.scatter(
             rows[measured], rows[f"{prefix}{time}_ms"], s=5, color=colour, alpha=0.5, linewidth=0, label=name
         )
+    ax.tick_params(labelsize=7.5)
     ends = [shared[measured].min(), shared[measured].max()]
     ax.plot(ends, ends, color="black", linewidth=0.8)
     plots.log_axes(ax, "time", "time").set(
@@ -139,7 +140,11 @@ summary = pd.DataFrame(
         for prefix, method in METHODS.items()
     }
 ).T
-show_table(summary, "Error as a share of the measurement.", formats=dict.fromkeys(summary, ".1%"))
+show_table(
+    summary.rename_axis("Method"),
+    "Error as a share of the measurement.",
+    formats=dict.fromkeys(summary, ".1%"),
+)
 verdicts = {time: "lower" if plain[time] < peer[time] else "higher" for time in TIMES}
 peak, raw_peak = error(shared, "peak_"), error(shared, "uncalibrated_peak_")
 say(f"""
@@ -211,7 +216,7 @@ undivided = shared[shared.dp == 1]
 queued = main[main.batch > main.max_batch]
 say(f"""
     **How requests arrive.** The burst share belongs to the load generator more than to the framework, and the
-    runs do not record it. It matters most for SGLang, which has only {count(sglang.Model.nunique(), "model")}
+    runs do not record it. Take SGLang, which has only {count(sglang.Model.nunique(), "model")}
     here. With constants from the others, we predict {times(waits.max())} the measured TTFT for
     {text(waits.idxmax())} and {times(waits.min())} for {text(waits.idxmin())}. Our guess is that the first
     had spread-out arrivals and the second had bursts. Calibration
@@ -225,9 +230,9 @@ say(f"""
     **Settings that were not recorded.** We assume an FP8 cache with quantised weights, 16-bit weights where
     the label is empty, and 8,192 prompt tokens a step. With a 16-bit cache everywhere, the error in TPOT
     would be {percent(error(shared, "wide_cache_").tpot, 1)}. Some labels count the GPUs twice, and we correct
-    those by a rule in `benchmarks/serving.py`. They are the runs with attention DP, and may have misled
-    AIConfigurator. Without them its error in TPOT is {percent(error(undivided, "peer_").tpot, 1)}, and ours
-    {percent(error(undivided).tpot, 1)}.
+    those by a rule in `benchmarks/serving.py`. They are the runs with data-parallel attention, and may have
+    misled AIConfigurator. Without them its error in TPOT is {percent(error(undivided, "peer_").tpot, 1)},
+    and ours {percent(error(undivided).tpot, 1)}.
 """)
 if len(impossible):
     (model, framework), most = next(iter(impossible.value_counts(["Model", "Framework"]).items()))
@@ -309,14 +314,16 @@ say(f"""
     Expect TPOT within {percent(ours.tpot)} half of the time, and within
     {percent(summary.loc["Ours", "TPOT 90th percentile"])} nine times in ten. For TTFT the figures are
     {percent(ours.ttft)} and {percent(summary.loc["Ours", "TTFT 90th percentile"])}: it depends on your client
-    as much as on your GPU.
+    as much as on your GPU. Trust the interval on TPOT least for {weakest}, where it held
+    {percent(coverage.tpot[weakest])} of the runs.
 
     Every run and prediction ships with the package, so you can score the slice that resembles your server.
 """)
 
 # %% tags=["show-input"]
 mine = published("serving").query("framework == 'vllm' and batch >= 32")
-print(f"Median error in TPOT over {len(mine)} runs: {errors(mine).tpot.median():.1%}")
+typical = errors(mine).tpot.median()
+print(f"Median error in TPOT over {len(mine)} runs: {typical:.1%}")
 
 # %%
 repeats = main.groupby(keys).filter(lambda rows: len(rows) > 1).groupby(keys)

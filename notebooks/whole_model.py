@@ -175,7 +175,8 @@ shown = shown[["operation", "shape", "calls", "latency_ms", "total_ms", "basis"]
 show_table(
     shown.set_axis(["Operation", "Size", "Calls", "Each", "Total", "Basis"], axis=1),
     f"One decode step of {count(running, 'request')}, halfway through the output. Matrix products are "
-    "tokens × inputs × outputs.",
+    "tokens × inputs × outputs. QKV makes the queries, keys and values, and the output head scores every "
+    "possible next token. Those scores are the logits.",
     formats={"Each": duration, "Total": duration},
 )
 shares = decode.groupby("basis").total_ms.sum() / here.decode_step_ms
@@ -189,7 +190,8 @@ say(f"""
     launches and bytes at the GPU's peak rate, and make up {percent(shares.get("analytic", 0))}.
 
     A table times a kernel alone, so a few rules bridge the gap to a server. Where several kernels were
-    measured for one job, we take the fastest. Gathers come from NCCL's own table for the same GPU.
+    measured for one job, we take the fastest. Gathers come from the same GPU's table for NCCL, NVIDIA's
+    library of [collectives](collectives.ipynb).
     {" ".join(map(text, here.notes))}
 """)
 
@@ -211,7 +213,7 @@ say(f"""
 
     Last, a server spends time outside the kernels that we count. For this framework, measured runs put that
     at {duration(overhead_ms)} a step. So TPOT is {duration(here.decode_step_ms)} + {duration(stall_ms)} +
-    {duration(overhead_ms)} = **{duration(here.tpot_ms)}**.
+    {duration(overhead_ms)} ≈ **{duration(here.tpot_ms)}**.
 
     ## Where does the time go as the batch grows?
 """)
@@ -237,7 +239,7 @@ left.figure.legend(*left.get_legend_handles_labels(), loc="outside upper center"
 show_figure(
     left,
     "Estimated TPOT by operation, up to the largest batch that fits: in milliseconds, with the limit dashed "
-    "(left), and as shares on a log axis (right).",
+    "(left), and as shares, with the requests on a log axis (right).",
     "Two stacked area plots of time per token against requests in flight, with a band for each operation.",
 )
 first, last = fractions.iloc[0], fractions.iloc[-1]
@@ -281,7 +283,8 @@ say(f"""
 # %% tags=["show-input"]
 batches = np.unique(np.geomspace(1, 4096, 100).astype(int))
 splits = {"tp": [1, 2, 4, 8], "ep": [1, 2, 4, 8], "dp": [1, 2, 4, 8]}
-candidates = ks.sweep_serving(model, batch=batches, **server, **lengths, **splits)
+options = server | lengths | splits
+candidates = ks.sweep_serving(model, batch=batches, **options)
 within = candidates.query("feasible and tpot_ms <= @limit_ms")
 
 # %%
