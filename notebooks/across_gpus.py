@@ -28,7 +28,7 @@ from kernelscale.devices import DEVICES, find_device
 from kernelscale.kernels.base import BOUNDS
 from kernelscale.kernels.mamba2 import PHASES
 from kernelscale.measurements import prepare, select
-from kernelscale.publish.phrases import against, amount, exercise, listed, times, wins_from
+from kernelscale.publish.phrases import FRAMEWORKS, against, amount, exercise, listed, times, wins_from
 from kernelscale.publish.prose import (
     count,
     duration,
@@ -54,7 +54,6 @@ SIXTEEN_BIT = {
     "prefill_attention": {"attn_dtype": "bf16", "kv_cache_dtype": "bf16"},
 }
 LARGE_BYTES = 5e8  # several times the largest L2 cache
-FRAMEWORKS = {"trtllm": "TensorRT-LLM", "vllm": "vLLM", "sglang": "SGLang"}
 warnings.filterwarnings("ignore", ".*rows with another version", ks.KernelscaleWarning)  # said in a caption
 
 

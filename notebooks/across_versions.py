@@ -22,7 +22,7 @@ from kernelscale.analysis.compare_changes import mean_ratio
 from kernelscale.devices import find_device
 from kernelscale.kernels import recognise
 from kernelscale.measurements import select
-from kernelscale.publish.phrases import TIE, against, exercise, listed, times
+from kernelscale.publish.phrases import FRAMEWORKS, TIE, against, exercise, listed, times
 from kernelscale.publish.prose import (
     code,
     count,
@@ -40,7 +40,6 @@ KERNELS = {
     "moe": "MoE", "mla_decode": "MLA decode", "mla_bmm": "MLA BMM", "prefill_attention": "Prefill attention",
     "mamba2": "Mamba2",
 }  # fmt: skip
-FRAMEWORKS = {"trtllm": "TensorRT-LLM", "vllm": "vLLM", "sglang": "SGLang"}
 QWEN = {"hidden_size": 4096, "inter_size": 1536, "num_experts": 128, "distribution": "power_law_1.01"}
 TP8, EP8 = {"moe_tp_size": 8, "moe_ep_size": 1}, {"moe_tp_size": 1, "moe_ep_size": 8}
 warnings.filterwarnings("ignore", ".*rows with another version", ks.KernelscaleWarning)  # said below

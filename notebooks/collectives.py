@@ -121,9 +121,9 @@ if not device:
 say(f"""
     ## How long should it take?
 
-    Cut the buffer into $p$ pieces, one for each GPU. First every GPU sends away the $p - 1$ pieces that
+    Cut the buffer into $G$ pieces, one for each GPU. First every GPU sends away the $G - 1$ pieces that
     others will sum: a *reduce-scatter*. Then the sums are passed back: an *all-gather*. For a buffer of $n$
-    bytes, each GPU sends $n(p - 1)/p$ in each half. More GPUs hardly add to that, and never reduce it.
+    bytes, each GPU sends $n(G - 1)/G$ in each half. More GPUs hardly add to that, and never reduce it.
 
     Our buffer is {amount(message_size * element_bytes, "B")}, so each GPU sends {amount(sent, "B")}. {rate},
     which asks for **{duration(sent / link / 1e6)}**. The call takes **{chapter.quote()}**, which is

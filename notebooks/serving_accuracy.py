@@ -15,12 +15,11 @@ import pandas as pd
 
 from kernelscale import plots
 from kernelscale.analysis.scorecard import OURS, PEER, published
-from kernelscale.publish.phrases import exercise, listed, times
+from kernelscale.publish.phrases import FRAMEWORKS, exercise, listed, times
 from kernelscale.publish.prose import code, count, duration, percent, say, show_figure, show_table, text
 from kernelscale.serving import calibration
 from kernelscale.serving.calibration import MAIN, errors
 
-FRAMEWORKS = {"vllm": "vLLM", "trtllm": "TensorRT-LLM", "sglang": "SGLang"}
 METHODS = {"": "Ours", "uncalibrated_": "Ours, uncalibrated", "peer_": "AIConfigurator"}
 STYLES = {
     "": {"marker": "o", "color": plots.colour(OURS)},

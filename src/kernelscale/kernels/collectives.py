@@ -43,13 +43,13 @@ NCCL = Family(
     dtype="nccl_dtype",
     rules=(Rule(("num_gpus",), lambda s: s.num_gpus >= 2, "a collective needs at least 2 GPUs"),),
     symbols=(
-        "n = message_size in bytes, p = num_gpus, "
-        "L = 2·n·(p − 1)/p bytes sent by each GPU in an all-reduce, and half that in the other collectives"
+        "n = message_size in bytes, G = num_gpus, "
+        "L = 2·n·(G − 1)/G bytes sent by each GPU in an all-reduce, and half that in the other collectives"
     ),
     terms=(
         LAUNCH,
         Term("first_wave", "overhead", "call", "1", "transfer", "latency"),
-        Term("hops", "overhead", "peer", "p − 1", "transfer", "latency", extra=True),
+        Term("hops", "overhead", "peer", "G − 1", "transfer", "latency", extra=True),
         Term("ramp", "overhead", "step", "√min(L, 2²⁴)", "transfer", "link", extra=True),
         Term("link_traffic", "memory", "link byte", "L", "transfer", "link"),
         Term("buffer_traffic", "memory", "byte", "2·n", "transfer", "link", extra=True),
@@ -68,7 +68,7 @@ CUSTOM_ALLREDUCE = replace(
     labels=("op_name", "kernel_source", "backend", "allreduce_dtype"),
     dtype="allreduce_dtype",
     ignored=("implementation",),
-    symbols="n = message_size in bytes, p = num_gpus, L = 2·n·(p − 1)/p bytes sent by each GPU",
+    symbols="n = message_size in bytes, G = num_gpus, L = 2·n·(G − 1)/G bytes sent by each GPU",
     terms=tuple(term._replace(formula="√L") if term.name == "ramp" else term for term in NCCL.terms),
     counts=_custom_counts,
     matches=lambda table: "allreduce_dtype" in table,

@@ -109,6 +109,8 @@ def heatmap(
         bar.ax.yaxis.set_major_formatter(
             lambda shade, _: f"{2**shade:.3g}×" if is_ratio else f"{100 * shade:.3g}%"
         )
+        if signed and not is_ratio and reach > 1:
+            bar.ax.set_ylim(bottom=-1)  # no estimate is more than 100% too low
     ax.tick_params(axis="x", rotation=0 if cell_inches > 0.3 else 90)
     ax.tick_params(axis="y", rotation=0)
     ax.set(xlabel=axis_name(x), ylabel=axis_name(y))

@@ -16,6 +16,7 @@ from kernelscale.measurements import select
 from kernelscale.plots import axis_name, colour
 from kernelscale.plots.theme import PINK
 from kernelscale.publish.explorer_views import VIEWS, Menu, View
+from kernelscale.publish.phrases import software
 from kernelscale.tables import load
 
 _REACH = 4  # curves run this many times past the largest measured size
@@ -51,7 +52,7 @@ def curves(view: View) -> dict[str, Any]:
     found = model.predict(grid, warn=False)
     return {
         "table": view.table,
-        "stack": "{device}, {framework} {version}".format(**model.stack),
+        "stack": f"{model.stack['device']}, {software(model.stack)}",
         "along": view.along,
         "axis": axis_name(view.along),
         "sizes": sizes,
