@@ -17,7 +17,7 @@ test: $(INSTALLED)  ## Tests and doctests; no network once installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
 
 e2e: book  ## Check the built site, plain papermill, and installs from a wheel and from git
-	$(BIN)/python -m pytest -q -m e2e tests/e2e
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m e2e tests/e2e
 
 browser: chromium  ## Check the built site in headless Chromium
 	$(MAKE) book

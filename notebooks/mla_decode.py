@@ -55,12 +55,13 @@ if len(duel):
     title += "" if usual == here else f", but not batch {count(batch)} at {count(isl, 'token')}"
 
 # %%
+spelt_out = "FA3 stands for FlashAttention 3." if "fa3" in set(rows.kernel_source) else ""
 say(f"""
     # {title}
 
     DeepSeek-V3 is serving {count(batch, "sequence")}, each with {count(isl, "token")} behind it. How long
     does one attention layer take to produce the next token, and which *backend*, or attention library,
-    should run it? The book's table has two: FlashAttention 3 (FA3) and FlashInfer.
+    should run it? {spelt_out}
 
     Ordinary attention caches a key and a value for every head. *Multi-head latent attention* (MLA) caches
     one vector of 576 values per token, and all heads read that same vector. The cache is small, but each

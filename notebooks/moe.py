@@ -114,9 +114,11 @@ sections.show_roofline(chapter)
 left, right = plots.figure(2, sharey=True)
 plots.curves(chapter.like("num_tokens", "moe_dtype", "kernel_source"), "moe_dtype", ax=left)
 plots.curves(chapter.like("num_tokens", "moe_tp_size"), "moe_tp_size", ax=right)
+for ax in (left, right):
+    ax.axvline(s.num_tokens, color=plots.colour("measured"), linewidth=0.8, linestyle=":")
 show_figure(
     left,
-    f"Measured latency of {name}, by precision (left) and by TP size (right).",
+    f"Measured latency of {name}, by precision (left) and by TP size (right). The dotted line is our batch.",
     "Two log-log plots of MoE latency against tokens, with a line for each precision and each TP size.",
 )
 curve = chapter.like("num_tokens").set_index("num_tokens").latency

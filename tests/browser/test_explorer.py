@@ -174,7 +174,7 @@ def test_it_works_from_a_file(desktop, site):
 def test_only_its_page_loads_it_and_only_the_kernel_in_view(desktop):
     asked = []
     desktop.on("request", lambda request: asked.append(request.url))
-    desktop.goto("book/intro.html")
+    desktop.goto("notebooks/index.html")
     assert not any("/explorer/" in url.partition("_static")[2] for url in asked)
     visit(desktop, f"{PAGE}?kernel=mla_bmm")
     assert [url.rpartition("/")[2] for url in asked if "/curves/" in url] == ["mla_bmm.js"]

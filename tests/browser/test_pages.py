@@ -56,8 +56,8 @@ def test_the_page_is_sound_on_a_phone(phone, site, address, page_name):
 
 def test_planted_faults_are_all_found(phone, site, address, problems):
     phone.goto("book/explorer.html")
-    planted = """<a href="absent.html">1</a> <a href="intro.html#absent">2</a>
-        <a href="/book/intro.html">3</a> <img src="absent.png">
+    planted = """<a href="absent.html">1</a> <a href="questions.html#absent">2</a>
+        <a href="/notebooks/index.html">3</a> <img src="absent.png">
         <img src="/outside.png" alt="Outside the sub-path">
         <p class="math">x</p> <p style="width: 900px">Wide</p>"""
     with phone.expect_response("**/absent.png"), phone.expect_response("**/outside.png"):
@@ -66,14 +66,16 @@ def test_planted_faults_are_all_found(phone, site, address, problems):
         phone.add_script_tag(content="console.error('planted'); throw new Error('planted')")
     found = faults(phone, site, address)
     assert len(found) == 4
-    assert sum("absent" in link or link.endswith("/book/intro.html") for link in found["broken links"]) == 3
+    assert (
+        sum("absent" in link or link.endswith("/notebooks/index.html") for link in found["broken links"]) == 3
+    )
     assert {problem.partition(":")[0] for problem in problems} == {"404", "outside", "console", "exception"}
     problems.clear()
 
 
 def test_the_root_leads_to_the_front_page(desktop):
     desktop.goto("", wait_until="commit")
-    desktop.wait_for_url("**/book/intro.html")
+    desktop.wait_for_url("**/notebooks/index.html")
 
 
 def test_maths_renders(desktop):
@@ -82,7 +84,7 @@ def test_maths_renders(desktop):
 
 
 def test_search_finds_fp8(desktop):
-    desktop.goto("book/intro.html")
+    desktop.goto("notebooks/index.html")
     desktop.locator(".search-button__button:visible").first.click()
     desktop.keyboard.type("FP8")
     desktop.keyboard.press("Enter")
@@ -91,7 +93,7 @@ def test_search_finds_fp8(desktop):
 
 
 def test_the_mobile_menu_opens_and_leads_to_a_page(phone):
-    phone.goto("book/intro.html")
+    phone.goto("notebooks/index.html")
     link = phone.locator(".bd-docs-nav").get_by_role("link", name="Explorer")
     expect(link).not_to_be_in_viewport()
     phone.locator(".primary-toggle:visible").tap()

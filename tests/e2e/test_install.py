@@ -29,7 +29,9 @@ def test_the_wheel_ships_tables_and_notebook_sources_only(shell, checkout, tmp_p
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_package_estimates_and_with_the_extra_runs_a_chapter(shell, checkout, tmp_path, origin):
-    url = build_wheel(shell, checkout, tmp_path).as_uri() if origin == "wheel" else f"git+{checkout.as_uri()}"
+    # Older versions of pip refuse a URL without a host after "name @".
+    from_git = f"git+{checkout.as_uri()}".replace("file:///", "file://localhost/")
+    url = build_wheel(shell, checkout, tmp_path).as_uri() if origin == "wheel" else from_git
     shell(sys.executable, "-m", "venv", "environment")
     programs = tmp_path / "environment/bin"
     install = [programs / "pip", "install", "-q", "--no-compile", "-c", checkout / "constraints.txt"]
