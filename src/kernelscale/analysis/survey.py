@@ -98,7 +98,8 @@ def _audit_counts(table: pd.DataFrame) -> Record:
 
 def _scores(table: pd.DataFrame, holdout: str) -> Record:
     found = held_out(table, holdout, calibrate=False)
-    scores = {f"{holdout}_{name}": float(metrics(found)[name]) for name in ("median", "mean", "answered")}
+    summary = metrics(found)
+    scores = {f"{holdout}_{name}": float(summary[name]) for name in ("median", "mean", "answered")}
     if holdout == "gaps":
         scores["law_median"] = 100 * float((found.law_ms / found.true_ms - 1).abs().median())
     return scores

@@ -30,17 +30,17 @@ def unaligned(m: Number) -> Number:
 
 
 def _counts(s: Shape) -> dict[str, Number]:
-    rows, columns = padded_rows(s.m), smooth_max(s.n, TILE)
+    flops, is_unaligned = 2 * padded_rows(s.m) * smooth_max(s.n, TILE) * s.k, unaligned(s.m)
     return {
         "launch": 1.0,
         "input_pass": 2 * s.m * s.k,
-        "realignment": unaligned(s.m),
-        "misalignment": 2 * rows * columns * s.k * unaligned(s.m),
+        "realignment": is_unaligned,
+        "misalignment": flops * is_unaligned,
         "first_wave": 1.0,
         "depth": s.k,
         "weight_traffic": s.n * s.k * precision(s.gemm_dtype).stored_bytes,
         "token_traffic": 2 * s.m * (s.k + s.n),
-        "math": 2 * rows * columns * s.k,
+        "math": flops,
         "write_back": 2 * s.m * s.n,
     }
 

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in, smooth_max, smooth_min
+from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in, smooth_max
 from kernelscale.kernels.mla_decode import (
     FLOPS_PER_HEAD_AND_TOKEN,
-    SPLIT_TOKENS,
     TILE_TOKENS,
     WEIGHTS_PER_HEAD,
+    split_steps,
 )
 
 MODEL_WIDTH = 7168
@@ -30,7 +30,7 @@ def _decode_counts(s: Shape) -> dict[str, Number]:
     cached, padded = s.batch_size * length, s.batch_size * smooth_max(length, TILE_TOKENS)
     return {
         "launch": 1.0,
-        "split": smooth_min(cached, SPLIT_TOKENS) ** 0.5 * length / (length + TILE_TOKENS),
+        "split": split_steps(cached, length),
         "query_traffic": FLOPS_PER_HEAD_AND_TOKEN * s.batch_size * s.num_heads,
         "first_wave": 1.0,
         "longest_row": length,

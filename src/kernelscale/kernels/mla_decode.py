@@ -15,13 +15,22 @@ TILE_TOKENS = 64
 SPLIT_TOKENS = 32_768
 
 
+def split_steps(cached: Number, length: Number) -> Number:
+    """The steps of splitting and merging `cached` tokens, in sequences of this `length`.
+
+    >>> round(split_steps(64, 64))
+    4
+    """
+    return smooth_min(cached, SPLIT_TOKENS) ** 0.5 * length / (length + TILE_TOKENS)
+
+
 def _counts(s: Shape) -> dict[str, Number]:
     length = s.isl + s.step + 1
     cached = s.batch_size * length
     return {
         "launch": 1.0,
         "per_sequence": s.batch_size,
-        "split": smooth_min(cached, SPLIT_TOKENS) ** 0.5 * length / (length + TILE_TOKENS),
+        "split": split_steps(cached, length),
         # Narrow projections cannot keep the memory busy, so each doubling of heads adds a fixed time.
         "ramp": np.log2(2 * s.num_heads),
         "weight_traffic": s.num_heads * WEIGHTS_PER_HEAD,
