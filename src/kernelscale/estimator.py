@@ -236,14 +236,15 @@ class Estimator:
         return f"<Estimator of {self.family.name}{stack}: {rows:,} measurements>"
 
     @cached_property
-    def _accepted(self) -> frozenset[str]:
+    def columns(self) -> frozenset[str]:
+        """The names that a shape may carry."""
         family = self.family
         shape = (*family.text_columns, *family.number_columns, *family.derived, *family.ignored)
         return frozenset((*shape, *self.other_columns, *_PROVENANCE))
 
     def _check_names(self, names: Iterable[Any]) -> None:
-        if not self._accepted.issuperset(names):
-            wrong = next(name for name in names if name not in self._accepted)
+        if not self.columns.issuperset(names):
+            wrong = next(name for name in names if name not in self.columns)
             valid = self.family.text_columns + self.family.number_columns
             raise KernelscaleError(
                 f"{wrong!r} is not a column of {self.family.name} shapes. {choices(wrong, valid)}"

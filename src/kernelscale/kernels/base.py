@@ -116,6 +116,17 @@ class Family:
         """Dimensions, then settings."""
         return self.dimensions + tuple(self.settings)
 
+    @cached_property
+    def aliases(self) -> Mapping[str, str]:
+        """Names that people commonly use, each with the column that it stands for."""
+        common = {"gpu": "device"}
+        if self.dtype:
+            common |= dict.fromkeys(("dtype", "precision"), self.dtype)
+        if "kv_cache_dtype" in self.labels:
+            common["kv_dtype"] = "kv_cache_dtype"
+        own = self.text_columns + self.number_columns
+        return {name: column for name, column in common.items() if name not in own}
+
     @property
     def is_built_in(self) -> bool:
         """Whether the family is part of the package, rather than registered from outside."""

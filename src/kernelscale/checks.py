@@ -1,0 +1,68 @@
+"""Checks of the numbers that callers give. Each refusal names the argument, its value and what would do."""
+
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from kernelscale.errors import KernelscaleError
+
+LARGEST = 2**40  # far above any real dimension, and low enough that no count overflows
+
+
+def as_number(name: str, value: Any) -> float:
+    """One value as a float. Digits given as text count, and booleans do not.
+
+    >>> as_number("topk", "8")
+    8.0
+    """
+    if type(value) is int and abs(value) < LARGEST:  # nearly every value, and the test below is slow
+        return float(value)
+    if isinstance(value, Real | str) and not isinstance(value, bool):
+        with suppress(ValueError, OverflowError):
+            return float(value)
+    way_out = "For many shapes, use predict." if np.ndim(value) else "Give a whole number."
+    raise KernelscaleError(f"{name}={value!r:.60} is not a number. {way_out}")
+
+
+def is_whole(values: Any, least: float = 1, most: float = LARGEST) -> Any:
+    """Whether a number, or each of an array, is whole and in this range.
+
+    >>> is_whole(np.array([0, 1, 2.5, np.nan])).tolist()
+    [False, True, False, False]
+    """
+    has_no_fraction = values.is_integer() if isinstance(values, float) else np.floor(values) == values
+    return has_no_fraction & (values >= least) & (values <= most)
+
+
+def whole_range(least: int = 1, most: float = LARGEST) -> str:
+    """What `is_whole` asks for, in the words of a refusal.
+
+    >>> whole_range(0), whole_range(1, 4096)
+    ('a whole number from 0 to 2^40', 'a whole number from 1 to 4,096')
+    """
+    if most == np.inf:
+        return f"a whole number, {least} or more"
+    return f"a whole number from {least} to {'2^40' if most == LARGEST else format(most, ',')}"
+
+
+def check_whole(name: str, value: Any, least: int = 1, most: float = np.inf) -> int:
+    """An argument as a whole number, or a refusal.
+
+    >>> check_whole("budget", 0.05)
+    Traceback (most recent call last):
+    kernelscale.errors.KernelscaleError: budget=0.05 is not a count. Use a whole number, 1 or more.
+    """
+    with suppress(KernelscaleError):
+        number = as_number(name, value)
+        if is_whole(number, least, most):
+            return int(value) if isinstance(value, int | np.integer) else int(number)
+    shown = value.item() if isinstance(value, np.generic) else value
+    raise KernelscaleError(f"{name}={shown!r:.60} is not a count. Use {whole_range(least, most)}.")
+
+
+def check_level(level: float) -> None:
+    """Refuse an interval's level that is not a probability."""
+    if not (isinstance(level, float | np.floating) and 0 < level < 1):
+        raise KernelscaleError(f"level={level!r} is not between 0 and 1. For a 90% interval, use level=0.9.")
