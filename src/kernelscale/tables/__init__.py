@@ -1,17 +1,20 @@
 """Read latency tables and lists of shapes as people save them, and write them back."""
 
 from kernelscale.tables.collection import catalogue, has_collection
-from kernelscale.tables.reader import load, read_shapes
-from kernelscale.tables.sources import BUNDLED, Source, checksum
+from kernelscale.tables.reader import Table, load, read_shapes, read_table
+from kernelscale.tables.sources import BUNDLED, Source, checksum, locate
 from kernelscale.tables.writer import to_csv_text
 
 __all__ = [
     "BUNDLED",
     "Source",
+    "Table",
     "catalogue",
     "checksum",
     "has_collection",
     "load",
+    "locate",
     "read_shapes",
+    "read_table",
     "to_csv_text",
 ]

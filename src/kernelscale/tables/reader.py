@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -17,6 +18,14 @@ from kernelscale.tables.names import LATENCY_EXPONENTS, Names
 from kernelscale.tables.sheet import Sheet, quoted
 from kernelscale.tables.sources import Source, parts, stored_bytes, unpacked
 from kernelscale.tables.text import text_rows
+
+
+class Table(NamedTuple):
+    """A table of measurements, its kernel family, and what a user should be told about its rows."""
+
+    frame: pd.DataFrame
+    family: Family
+    notes: tuple[str, ...]
 
 
 def load(
@@ -39,6 +48,20 @@ def load(
        num_tokens  num_heads  latency
     0           8         16    0.005
     """
+    table = read_table(source, family=family, folder=folder)
+    _warn(table.notes)
+    return table.frame
+
+
+def read_table(
+    source: Source, *, family: str | Family | None = None, folder: PathLike | None = None
+) -> Table:
+    """Read a table as `load` does, but return its family and its notes too, and never warn.
+
+    >>> table = read_table("mla_bmm")
+    >>> table.frame.shape, table.family.name, table.notes
+    ((848, 9), 'mla_bmm', ())
+    """
     named = None if family is None else find_family(family)
     names = Names(named)
     sheets = [_open_named(str(p), names, folder) if is_name(p) else _open(p, names) for p in parts(source)]
@@ -55,8 +78,7 @@ def load(
     frame = _join(sheets, names, families[:1])
     if recorded:
         frame.attrs["family"] = families[0].name
-    _warn(sheets)
-    return frame
+    return Table(frame, families[0], _notes(sheets))
 
 
 def read_shapes(source: Source) -> pd.DataFrame:
@@ -70,7 +92,7 @@ def read_shapes(source: Source) -> pd.DataFrame:
     for sheet in sheets:
         type_columns(sheet, names, _least_values(names.families), latency=False)
     frame = _join(sheets, names, names.families)
-    _warn(sheets)
+    _warn(_notes(sheets))
     return frame
 
 
@@ -170,6 +192,10 @@ def _join(sheets: list[Sheet], names: Names, families: list[Family]) -> pd.DataF
     return pd.concat([sheet.frame for sheet in sheets], ignore_index=True)[columns]
 
 
-def _warn(sheets: list[Sheet]) -> None:
-    if notes := [note for sheet in sheets for note in sheet.notes]:
+def _notes(sheets: list[Sheet]) -> tuple[str, ...]:
+    return tuple(note for sheet in sheets for note in sheet.notes)
+
+
+def _warn(notes: tuple[str, ...]) -> None:
+    if notes:
         warnings.warn("\n".join(notes), KernelscaleWarning, stacklevel=3)
