@@ -3,7 +3,9 @@ import dataclasses
 import gzip
 import io
 import random
+import re
 import warnings
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,16 @@ def text(frame, **options):
 def binary(write, **options):
     stream = io.BytesIO()
     write(stream, **options)
+    return stream.getvalue()
+
+
+def undated(workbook):
+    """The workbook without the time of writing, so that every run damages the same bytes."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(workbook)) as dated, zipfile.ZipFile(stream, "w") as archive:
+        for name in dated.namelist():
+            part = re.sub(rb"\d{4}-\d\d-\d\dT[\d:]{8}Z", b"2000-01-01T00:00:00Z", dated.read(name))
+            archive.writestr(zipfile.ZipInfo(name), part, zipfile.ZIP_DEFLATED)
     return stream.getvalue()
 
 
@@ -62,8 +74,8 @@ SAVINGS = {
     ),
     "seconds": lambda f: text(f.assign(latency=f.latency / 1e3).rename(columns={"latency": "latency_s"})),
     "other order": lambda f: text(f[f.columns[::-1]]),
-    "gzip": lambda f: gzip.compress(text(f).encode()),
-    "xlsx": lambda f: binary(f.to_excel, startrow=2, startcol=1, engine="openpyxl"),
+    "gzip": lambda f: gzip.compress(text(f).encode(), mtime=0),
+    "xlsx": lambda f: undated(binary(f.to_excel, startrow=2, startcol=1, engine="openpyxl")),
     "parquet": lambda f: binary(f.set_axis(f.index**2).astype({"moe_dtype": "category"}).to_parquet),
 }
 
@@ -105,7 +117,7 @@ def test_hand_made_tables(content, tokens, latency, saved):
         ("<!DOCTYPE html>", "web page"),
         (b"PAR1 cut", "not a readable Parquet"),
         (b"PK\x03\x04 cut", "not a readable xlsx"),
-        (gzip.compress(HEAD.encode())[:-9], "cut-off gzip"),
+        (gzip.compress(HEAD.encode(), mtime=0)[:-9], "cut-off gzip"),
         (HEAD + "8,16,0.5\n\n8\n8,16,0.5\n", "line 4 has 1 fields where 3"),
         (HEAD + "8,16,0.5\n8,16", "line 3 .* cut off"),
         (HEAD + "8,16,0,5\n", "line 2: '5' is in column 4"),
