@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from kernelscale.errors import KernelscaleError
-from kernelscale.files import check_output, replacing, resource
+from kernelscale.files import check_output, read_bytes, replacing, resource
 
 
 def test_every_table_has_its_published_checksum():
@@ -19,6 +19,25 @@ def test_every_table_has_its_published_checksum():
 def test_a_missing_resource_is_refused():
     with pytest.raises(KernelscaleError, match="no 'pictures' folder"):
         resource("pictures")
+
+
+def test_a_file_is_read_up_to_its_limit_and_no_further(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_bytes(b"x" * 2000)
+    assert read_bytes(path, 2000, "a config") == b"x" * 2000
+    with pytest.raises(KernelscaleError, match=r"limit of 0\.001999 MB for a config"):
+        read_bytes(path, 1999, "a config")
+
+
+def test_an_endless_device_is_refused():
+    with pytest.raises(KernelscaleError, match="limit of 1 MB"):
+        read_bytes("/dev/zero", 1_000_000, "a config")
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent", "No such file"), (".", "directory"), ("\0", "null")])
+def test_an_unreadable_file_is_refused(tmp_path, name, cause):
+    with pytest.raises(KernelscaleError, match=f"{cause}.*Give the path of a config"):
+        read_bytes(tmp_path / name, 100, "a config")
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_behind(tmp_path):

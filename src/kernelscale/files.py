@@ -27,6 +27,30 @@ def resource(name: str) -> Path:
     raise KernelscaleError(f"This installation has no {name!r} folder. Reinstall kernelscale.")
 
 
+def read_bytes(path: PathLike, limit_bytes: int, what: str) -> bytes:
+    """The content of a file, pipe or device, which is refused past ``limit_bytes``.
+
+    ``what`` is the kind of file that was expected, with its article, for the refusal.
+
+    >>> read_bytes(resource("data") / "moe_perf.txt", 1_000_000, "a config.json")
+    Traceback (most recent call last):
+    kernelscale.errors.KernelscaleError: ...moe_perf.txt is past the limit of 1 MB for a config.json...
+    """
+    name = os.fspath(path)
+    try:
+        with _expanded(path).open("rb") as stream:
+            size_bytes = os.fstat(stream.fileno()).st_size  # 0 for a pipe or a device
+            content = stream.read(limit_bytes + 1) if size_bytes <= limit_bytes else b""
+    except (OSError, ValueError) as error:  # a ValueError is a null byte in the name
+        cause = getattr(error, "strerror", None) or error
+        raise KernelscaleError(f"Cannot read {name}: {cause}. Give the path of {what}.") from error
+    if max(size_bytes, len(content)) > limit_bytes:
+        raise KernelscaleError(
+            f"{name} is past the limit of {limit_bytes / 1e6:,g} MB for {what}. Check that it is one."
+        )
+    return content
+
+
 def check_output(path: PathLike, *, inputs: Iterable[PathLike] = ()) -> Path:
     """Refuse an output that cannot be written or is one of ``inputs``; return where it will land.
 
@@ -37,7 +61,7 @@ def check_output(path: PathLike, *, inputs: Iterable[PathLike] = ()) -> Path:
     kernelscale.errors.KernelscaleError: Cannot write no-such-folder/out.csv: the folder ... does not exist...
     """
     # realpath writes through a symbolic link, where a rename would replace the link.
-    target = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (Path's version raises on "~x")
+    target = Path(os.path.realpath(_expanded(path)))
     try:
         obstacle = _obstacle(target, inputs)
     except OSError as error:
@@ -75,6 +99,10 @@ def replacing(path: PathLike, *, inputs: Iterable[PathLike] = ()) -> Iterator[Pa
         raise _write_error(path, error) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _expanded(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's version raises on "~x")
 
 
 def _obstacle(target: Path, inputs: Iterable[PathLike]) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelscale.errors import KernelscaleError, choices
-from kernelscale.files import PathLike
+from kernelscale.files import PathLike, read_bytes
 from kernelscale.serving.architecture import HEAD_WIDTH, KV_LATENT, QUERY_LATENT, ROPE_WIDTH, Model
 from kernelscale.tables.collection import data_folder, has_collection
 
@@ -90,11 +90,9 @@ def _plain(name: str) -> str:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    stored = read_bytes(path, _MAX_BYTES, "a config.json")
     try:
-        with path.open("rb") as stream:
-            content = json.loads(stream.read(_MAX_BYTES))
-    except OSError as error:
-        raise KernelscaleError(f"Cannot read {path}: {error.strerror}. Name a config.json.") from None
+        content = json.loads(stored)
     except (ValueError, RecursionError) as error:
         raise KernelscaleError(f"{path} is not JSON ({error}). Name the model's config.json.") from None
     if not isinstance(content, dict):
