@@ -1,0 +1,107 @@
+"""Saved estimators keep their answers. fixtures/pin_estimators.py made the files.
+
+If an answer moves, do not make its file again: leave the old formulas as they are, and add a revision.
+"""
+
+import gzip
+import runpy
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+
+import kernelscale as ks
+from kernelscale.kernels import FAMILIES, Shape
+
+MAKER = runpy.run_path(str(Path(__file__).parent / "fixtures/pin_estimators.py"))
+FOLDER, PINS = MAKER["FOLDER"], MAKER["PINS"]
+answers, coefficients = MAKER["answers"], MAKER["coefficients"]
+WHOLE_FAMILIES = [name for name, pin in PINS.items() if name.startswith(pin.family)]
+NUDGE = 1.01
+
+
+def assert_same(table, pinned):
+    assert_frame_equal(table, pinned[list(table)], check_dtype=False, rtol=1e-7, atol=1e-12)
+
+
+@pytest.fixture
+def path(name, tmp_path):
+    path = tmp_path / "released.json"
+    path.write_bytes(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
+    return path
+
+
+@pytest.fixture
+def pinned(name):
+    return pd.read_csv(FOLDER / f"{name}.answers.csv")
+
+
+@pytest.fixture
+def shapes(pinned):
+    return pinned.iloc[:, : pinned.columns.get_loc("latency_ms")]
+
+
+def test_every_family_is_pinned():
+    built_in = {name for name, family in FAMILIES.items() if family.is_built_in}
+    assert {PINS[name].family for name in WHOLE_FAMILIES} == built_in
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_a_saved_estimator_keeps_its_answers(name, path, shapes, pinned):
+    estimator = ks.Estimator.load(path)
+    assert_same(answers(estimator, shapes), pinned)
+    assert_same(coefficients(estimator), pd.read_csv(FOLDER / f"{name}.coefficients.csv"))
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_it_keeps_them_one_shape_at_a_time(path, shapes, pinned):
+    estimator = ks.Estimator.load(path)
+    estimates = pd.DataFrame(asdict(estimator.estimate(**shape)) for shape in shapes.to_dict("records"))
+    released_fields = ["latency_ms", "low_ms", "high_ms", "measured_ms", "basis", "bound"]
+    assert_same(estimates[released_fields].astype({"measured_ms": float}), pinned)
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_it_keeps_them_when_it_is_saved_again(path, shapes, pinned, tmp_path):
+    ks.Estimator.load(path).save(tmp_path / "again.json")
+    assert_same(answers(ks.Estimator.load(tmp_path / "again.json"), shapes), pinned)
+
+
+@pytest.mark.parametrize("name", WHOLE_FAMILIES)
+def test_the_shapes_reach_every_basis(pinned):
+    assert set(pinned.basis) == {"measured", "interpolated", "extrapolated", "transferred"}
+
+
+def nudged_formulas(family, shape):
+    """The family's formulas, each time with one count, one coordinate or the load made 1% larger."""
+    counts, coordinates, load = family.counts, family.coordinates, family.load
+
+    def nudge_count(term):
+        return lambda s: {name: n * NUDGE if name == term else n for name, n in counts(s).items()}
+
+    def nudge_coordinate(axis):
+        return lambda s: tuple(x * NUDGE if i == axis else x for i, x in enumerate(coordinates(s)))
+
+    for term in family.terms:
+        yield f"count {term.name}", "counts", nudge_count(term.name)
+    for axis in range(len(coordinates(shape))):
+        yield f"coordinate {axis}", "coordinates", nudge_coordinate(axis)
+    yield "load", "load", lambda s: load(s) * NUDGE
+
+
+@pytest.mark.parametrize("name", WHOLE_FAMILIES)
+def test_a_change_to_any_formula_moves_the_answers(path, shapes, pinned, monkeypatch):
+    family = ks.Estimator.load(path).family
+    shape = Shape(**shapes.to_dict("records")[0])
+    unnoticed = []
+    for change, attribute, formula in list(nudged_formulas(family, shape)):
+        with monkeypatch.context() as patch:
+            patch.setitem(vars(family), attribute, formula)  # a family is frozen
+            estimates = ks.Estimator.load(path).predict(shapes, warn=False)
+        with suppress(AssertionError):
+            assert_same(estimates[["latency_ms", "high_ms"]], pinned)
+            unnoticed.append(change)
+    assert not unnoticed
