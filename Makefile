@@ -8,10 +8,10 @@ INSTALLED := .venv/.installed
 .PHONY: sweep book page test e2e browser chromium bench lint serve clean pin
 
 book: $(INSTALLED)  ## Run the stale notebooks and build _build/html
-	$(BIN)/python -m kernelscale.publish
+	$(BIN)/python book/_ext/build_book.py
 
 page: $(INSTALLED)  ## Run and render one notebook: make page NAME=moe
-	$(BIN)/python -m kernelscale.publish $(or $(NAME),$(error Name a notebook: make page NAME=moe))
+	$(BIN)/python book/_ext/build_book.py $(or $(NAME),$(error Name a notebook: make page NAME=moe))
 
 test: $(INSTALLED)  ## Tests and doctests; no network once installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
@@ -37,7 +37,7 @@ sweep: $(INSTALLED)  ## Audit and score the whole collection; resumes. On Dask: 
 lint: $(INSTALLED)  ## Check style, formatting and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy src book/_ext/build_book.py book/_ext/explorer_curves.py book/_ext/explorer_views.py
 
 serve: book  ## Build the site and serve it on this machine: make serve PORT=8000
 	$(BIN)/python -m http.server $(PORT) --bind 127.0.0.1 --directory _build/html

@@ -3,9 +3,8 @@
 import json
 from pathlib import Path
 
+from explorer_views import VIEWS
 from sphinx.application import Sphinx
-
-from kernelscale.publish.explorer_views import VIEWS
 
 PAGE = "book/explorer"
 
@@ -23,7 +22,7 @@ def add_scripts(app: Sphinx, page: str, *_: object) -> None:
 def add_curves(app: Sphinx, error: Exception | None) -> None:
     """Write the curves at every build, so that they never lag behind the package."""
     if error is None and app.builder.format == "html" and PAGE in app.env.found_docs:
-        from kernelscale.publish.explorer import write_curves
+        from explorer_curves import write_curves
 
         write_curves(Path(app.outdir) / "_static/explorer/curves")
 

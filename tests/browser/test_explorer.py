@@ -1,16 +1,18 @@
 """The explorer as a reader uses it, checked against the package."""
 
 import random
+import runpy
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 import kernelscale as ks
-from kernelscale.publish.explorer_views import VIEWS
 from kernelscale.publish.prose import duration, number
 
 pytestmark = pytest.mark.browser
 
+VIEWS = runpy.run_path(str(Path(__file__).parents[2] / "book/_ext/explorer_views.py"))["VIEWS"]
 PAGE = "book/explorer.html"
 DEEPSEEK = {"hidden_size": 7168, "inter_size": 2048, "topk": 8, "num_experts": 256}
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import jupytext
 import nbformat
 import pytest
+from build_book import build_book, refresh_notebooks
 
 from kernelscale.errors import KernelscaleError
-from kernelscale.publish.book import build_book, preview_page, refresh_notebooks
 
 CHECKOUT = Path(__file__).parents[2]
 SAMPLE = Path(__file__).with_name("sample.py")
@@ -66,8 +66,12 @@ def test_a_second_build_does_nothing(built):
     assert messages == ["1 of 1 notebooks are up to date.", "The site is up to date."]
 
 
-def test_one_page_can_be_previewed(built):
-    assert "Computed heading" in preview_page(built, "sample", report=ignore).read_text()
+@pytest.mark.parametrize("program", [["book/_ext/build_book.py"], ["-m", "kernelscale.publish"]])
+def test_the_program_reruns_a_changed_chapter_and_renders_it(built, tmp_path, program):
+    root = shutil.copytree(built, tmp_path / "copy")
+    (root / "notebooks/sample.py").write_text("# %% [markdown]\n# # Another title\n")
+    subprocess.run([sys.executable, *program, "sample"], cwd=root, check=True)
+    assert "Another title" in (root / "_build/preview/sample/_build/html/notebooks/sample.html").read_text()
 
 
 def test_plain_papermill_stops_at_a_misspelt_parameter(built, tmp_path):
@@ -104,9 +108,9 @@ def test_only_stale_notebooks_rerun(tmp_path):
     assert refresh() == []
     first.with_suffix(".ipynb").write_text("{}")
     assert refresh() == [first]
-    for folder in ("src", "data", "benchmarks/results"):
-        (tmp_path / folder).mkdir(parents=True)
-        (tmp_path / folder / "new.txt").write_text("changed")
+    for name in ("src/new.py", "data/new.txt", "benchmarks/results/new.csv", "book/_ext/build_book.py"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("changed")
         assert refresh([first]) == [first]
 
 
@@ -114,7 +118,7 @@ def test_without_the_collection_its_chapters_are_left_out_and_named(tmp_path, mo
     root, said = make_book(tmp_path), []
     source = root / "notebooks/sample.py"
     source.write_text(SAMPLE.read_text().replace('["parameters"]', '["parameters", "needs-collection"]'))
-    monkeypatch.setattr("kernelscale.publish.book.has_collection", lambda: False)
+    monkeypatch.setattr("build_book.has_collection", lambda: False)
     build_book(root, report=said.append)
     assert "not installed: sample." in said[0]
     page = (root / "_build/html/notebooks/sample.html").read_text()

@@ -1,10 +1,18 @@
+import doctest
 import json
 
+import explorer_curves
 import pytest
+from explorer_curves import curves, write_curves
+from explorer_views import VIEWS
 
 import kernelscale as ks
-from kernelscale.publish.explorer import curves, write_curves
-from kernelscale.publish.explorer_views import VIEWS
+
+
+def test_the_examples_in_docstrings_run():
+    failed, attempted = doctest.testmod(explorer_curves)
+    assert attempted
+    assert not failed
 
 
 @pytest.mark.parametrize("table", ["mla_bmm", "mla_decode", "mamba2"])

@@ -1,23 +1,12 @@
-"""``python -m kernelscale.publish`` builds the book in the current folder."""
+"""``python -m kernelscale.publish`` builds the book, from the top of a checkout."""
 
+import runpy
+import sys
 from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from kernelscale.cli import plain_messages, tell
-from kernelscale.publish.book import build_book, preview_page
-
-
-def build(page: Annotated[str | None, typer.Argument(help="Preview only this notebook.")] = None) -> None:
-    """Run the stale notebooks and build the site."""
-    root = Path.cwd()
-    index = build_book(root, report=tell) if page is None else preview_page(root, page, report=tell)
-    tell(f"Open {index.relative_to(root)}")
-
 
 if __name__ == "__main__":
-    with plain_messages():
-        app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-        app.command()(build)
-        app()
+    script = Path("book/_ext/build_book.py")
+    if not script.is_file():
+        sys.stderr.write(f"Error: There is no {script} here. Build the book from the top of a checkout.\n")
+        sys.exit(2)
+    runpy.run_path(str(script), run_name="__main__")

@@ -43,19 +43,6 @@ def needs_collection(notebook: NotebookNode) -> bool:
     return any("needs-collection" in cell.metadata.get("tags", []) for cell in notebook.cells)
 
 
-def book_page(notebook: NotebookNode, name: str) -> NotebookNode:
-    """A chapter's page in the book: `as_page`, or a notice if it could not run without the collection."""
-    if not needs_collection(notebook) or any(cell.get("outputs") for cell in notebook.cells):
-        return as_page(notebook)
-    notice = new_markdown_cell(
-        f"# Left out: `{name}`\n\nThis chapter reads the whole collection of tables, which was not there "
-        "when this copy of the book was built. Install the `upstream` extra, or set `KERNELSCALE_UPSTREAM` "
-        "to a copy of AIConfigurator's repository or unzipped wheel, and run `make book` again."
-    )
-    page: NotebookNode = new_notebook(cells=[notice], metadata=notebook.metadata)
-    return page
-
-
 def is_folded(cell: NotebookNode) -> bool:
     """Tell whether a cell of a page is source code behind a toggle."""
     return "hide-input" in cell.metadata.get("tags", [])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from explorer_views import VIEWS, Menu, View
 
 from kernelscale.cache import cached_fit
 from kernelscale.files import replacing
@@ -15,7 +16,6 @@ from kernelscale.kernels import Family, Shape
 from kernelscale.measurements import select
 from kernelscale.plots import axis_name, colour
 from kernelscale.plots.theme import PINK
-from kernelscale.publish.explorer_views import VIEWS, Menu, View
 from kernelscale.publish.phrases import software
 from kernelscale.tables import load
 
@@ -34,22 +34,20 @@ def write_curves(folder: Path, names: Iterable[str] = VIEWS) -> None:
 def curves(view: View) -> dict[str, Any]:
     """A view's menus and sizes, and a curve for each runnable choice, keyed by its options' ids.
 
-    >>> found = curves(VIEWS["mamba2_decode"])
-    >>> found["curves"]["128-64-128-8-128/selective_state_update"]["basis"][:4]
+    >>> curves(VIEWS["mamba2_decode"])["curves"]["128-64-128-8-128/selective_state_update"]["basis"][:4]
     'mmim'
     """
-    model, rows = cached_fit(view.table), select(load(view.table), view.only)
+    model = cached_fit(view.table)
+    rows = select(load(view.table), view.only)
     sizes = sizes_around(rows[view.along].tolist())
     options = [_options(menu, rows) for menu in view.menus]
-    shapes = {
-        "/".join(option["id"] for option in choice): {
-            column: value for option in choice for column, value in option["shape"].items()
-        }
-        for choice in product(*options)
-    }
-    shapes = {key: shape for key, shape in shapes.items() if _can_run(model.family, shape)}
+    shapes = {}
+    for choice in product(*options):
+        shape = {column: value for option in choice for column, value in option["shape"].items()}
+        if _can_run(model.family, shape):
+            shapes["/".join(option["id"] for option in choice)] = shape
     grid = pd.DataFrame(list(shapes.values())).merge(pd.DataFrame({view.along: sizes}), how="cross")
-    found = model.predict(grid, warn=False)
+    estimates = model.predict(grid, warn=False)
     return {
         "table": view.table,
         "stack": f"{model.stack['device']}, {software(model.stack)}",
@@ -63,7 +61,7 @@ def curves(view: View) -> dict[str, Any]:
             for menu, own in zip(view.menus, options, strict=True)
         ],
         "curves": {
-            key: _curve(found.iloc[i * len(sizes) : (i + 1) * len(sizes)], shape.get(model.family.dtype))
+            key: _curve(estimates.iloc[i * len(sizes) : (i + 1) * len(sizes)], shape.get(model.family.dtype))
             for i, (key, shape) in enumerate(shapes.items())
         },
     }
@@ -101,10 +99,10 @@ def _can_run(family: Family, shape: dict[str, Any]) -> bool:
     return all(rule.holds(Shape(**shape)) for rule in family.rules if set(rule.columns) <= shape.keys())
 
 
-def _curve(found: pd.DataFrame, dtype: str | None) -> dict[str, Any]:
+def _curve(estimates: pd.DataFrame, dtype: str | None) -> dict[str, Any]:
     """Times in nanoseconds, and the first letter of each basis and bound."""
-    times = {name: _nanoseconds(found[f"{name}_ms"]) for name in ("latency", "low", "high", "measured")}
-    letters = {name: "".join(word[0] for word in found[name].tolist()) for name in ("basis", "bound")}
+    times = {name: _nanoseconds(estimates[f"{name}_ms"]) for name in ("latency", "low", "high", "measured")}
+    letters = {name: "".join(word[0] for word in estimates[name].tolist()) for name in ("basis", "bound")}
     return times | letters | {"colour": colour(dtype)}
 
 

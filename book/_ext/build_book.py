@@ -1,4 +1,4 @@
-"""Build the book: run the notebooks that are stale, then render the site."""
+"""Build the book: run the notebooks that are stale, then render the site. `make book` runs this."""
 
 import hashlib
 import json
@@ -10,9 +10,12 @@ import time
 from collections.abc import Callable, Iterable
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import Annotated
 
+import typer
 from joblib import Parallel, delayed, parallel_config
 
+from kernelscale.cli import plain_messages, tell
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import replacing
 from kernelscale.publish.run import require_book_extra, run_notebook
@@ -20,7 +23,7 @@ from kernelscale.tables.collection import FOLDER_VARIABLE, has_collection
 
 Report = Callable[[str], None]
 
-_NOTEBOOK_INPUTS = ("src", "data", "benchmarks/results")
+_NOTEBOOK_INPUTS = ("src", "data", "benchmarks/results", "book/_ext/build_book.py")
 _SITE_INPUTS = ("_config.yml", "_toc.yml", "book", "notebooks", *_NOTEBOOK_INPUTS)
 _WORKERS = 2
 
@@ -29,7 +32,8 @@ def build_book(root: Path, *, report: Report) -> Path:
     """Bring the site under ``root`` up to date, with warnings as errors, and return its index page."""
     _check_root(root)
     refresh_notebooks(root, sorted((root / "notebooks").glob("*.py")), report=report)
-    index, record = root / "_build/html/index.html", root / "_build/records/site"
+    index = root / "_build/html/index.html"
+    record = root / "_build/records/site"
     inputs = _fingerprint(root, _SITE_INPUTS)
     if index.is_file() and record.is_file() and record.read_text() == inputs:
         report("The site is up to date.")
@@ -147,10 +151,10 @@ def _render(root: Path, destination: Path, *options: str) -> None:
 
 def _fingerprint(root: Path, names: Iterable[str]) -> str:
     """Hash files and folders under ``root``, with the versions of Python and every installed package."""
-    found = (path for name in names for path in (root / name, *(root / name).rglob("*")) if path.is_file())
+    files = (path for name in names for path in (root / name, *(root / name).rglob("*")) if path.is_file())
     contents = [
         (path.as_posix(), _digest(root / path))
-        for path in sorted(path.relative_to(root) for path in found)
+        for path in sorted(path.relative_to(root) for path in files)
         if not any(part.startswith((".", "__pycache__")) for part in path.parts)
     ]
     versions = sorted({f"{package.name}=={package.version}" for package in distributions()})
@@ -169,3 +173,17 @@ def _write_record(path: Path, content: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         draft.write_text(content, encoding="utf-8")
+
+
+def main(page: Annotated[str | None, typer.Argument(help="Preview only this notebook.")] = None) -> None:
+    """Run the stale notebooks and build the site in the current folder."""
+    root = Path.cwd()
+    index = build_book(root, report=tell) if page is None else preview_page(root, page, report=tell)
+    tell(f"Open {index.relative_to(root)}")
+
+
+if __name__ == "__main__":
+    with plain_messages():
+        app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+        app.command()(main)
+        app()
