@@ -21,6 +21,17 @@ FOLDER, PINS = MAKER["FOLDER"], MAKER["PINS"]
 answers, coefficients = MAKER["answers"], MAKER["coefficients"]
 WHOLE_FAMILIES = [name for name, pin in PINS.items() if name.startswith(pin.family)]
 NUDGE = 1.01
+# What a shape may leave out: a setting's default, or the table's only value.
+USUAL = {
+    "decode_attention": {"isl": 1, "window_size": 0, "beam_width": 1, "kernel_source": "torch_flow"},
+    "prefill_attention": {"step": 0, "window_size": 0, "beam_width": 1},
+    "mla_decode": {"step": 0},
+    "mla_decode_kernel": {"isl": 1},
+    "mla_decode_module": {"isl": 1},
+    "mla_prefill_kernel": {"step": 0},
+    "mla_prefill_module": {"step": 0},
+    "mamba2": {"head_dim": 64, "d_conv": 4},
+}
 
 
 def assert_same(table, pinned):
@@ -68,6 +79,30 @@ def test_it_keeps_them_one_shape_at_a_time(path, shapes, pinned):
 def test_it_keeps_them_when_it_is_saved_again(path, shapes, pinned, tmp_path):
     ks.Estimator.load(path).save(tmp_path / "again.json")
     assert_same(answers(ks.Estimator.load(tmp_path / "again.json"), shapes), pinned)
+
+
+@pytest.mark.parametrize("name", USUAL)
+def test_it_keeps_them_when_usual_values_are_left_out(name, path, shapes, pinned):
+    usual = pd.Series(USUAL[name])
+    is_usual = (shapes[usual.index] == usual).all(axis=1)
+    assert is_usual.sum() > 20
+    short_shapes = shapes[is_usual].drop(columns=usual.index)
+    assert_same(answers(ks.Estimator.load(path), short_shapes), pinned[is_usual])
+
+
+@pytest.mark.parametrize("sixteen_bits", ["float16", "bfloat16", "fp16", "bf16", "half"])
+@pytest.mark.parametrize("name", ["gemm"])
+def test_it_keeps_them_when_a_dtype_is_spelt_otherwise(path, shapes, pinned, sixteen_bits):
+    dtypes = shapes.gemm_dtype.replace("bfloat16", sixteen_bits).str.upper()
+    assert_same(answers(ks.Estimator.load(path), shapes.assign(gemm_dtype=dtypes)), pinned)
+
+
+@pytest.mark.parametrize("name", ["prefill_attention"])
+def test_it_keeps_them_among_more_curves_than_are_answered_at_once(path, shapes):
+    estimator = ks.Estimator.load(path)
+    many = shapes.loc[[0] * 50_000].reset_index(drop=True).assign(batch_size=range(1, 50_001))
+    in_parts = pd.concat(estimator.details(many[start : start + 5000]) for start in range(0, len(many), 5000))
+    assert_same(estimator.details(many)[["latency_ms"]], in_parts)
 
 
 @pytest.mark.parametrize("name", WHOLE_FAMILIES)
