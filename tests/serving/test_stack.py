@@ -1,6 +1,7 @@
 """Whole steps on one real stack. Its large fits are shared, so every test keeps to 16-bit matrices."""
 
 import json
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -20,8 +21,7 @@ WORK = {"batch": 32, "isl": 2048, "osl": 256}
 
 def test_operations_add_up_and_come_from_one_stack(dense):
     found = ks.estimate_serving(dense, tp=2, **ON, **WORK)
-    totals = found.operations.groupby("phase").total_ms.sum()
-    assert [totals["prefill"], totals["decode"]] == pytest.approx([found.prefill_ms, found.decode_step_ms])
+    assert found.operations.query("phase == 'decode'").total_ms.sum() == pytest.approx(found.decode_step_ms)
     stacks = {table.rpartition("/")[0] for table in found.operations.table.dropna()}
     assert {one for one in stacks if "/nccl/" not in one} == {"h100_sxm/vllm/0.24.0"}
     assert (found.operations.table.isna() == (found.operations.basis == "analytic")).all()
@@ -29,6 +29,36 @@ def test_operations_add_up_and_come_from_one_stack(dense):
     assert at_peak_ms < found.decode_step_ms < 2 * at_peak_ms
     assert found.decode_step_ms < found.tpot_ms
     assert found.tpot_low_ms < found.tpot_ms < found.tpot_high_ms
+
+
+def test_a_prefill_is_what_the_widths_and_the_tables_give(dense):
+    """Llama-3.1-8B on each of two GPUs: 16 query heads, 4 KV heads and 7,168 of the MLP's columns."""
+    tokens, hidden, layers = 2048, 4096, 32
+    tables = "h100_sxm/vllm/0.24.0"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ks.KernelscaleWarning)  # about upstream's repeated rows
+        gemm = ks.cached_fit(f"{tables}/gemm", calibrate=False, gemm_dtype="bfloat16")
+        attention = ks.load(f"{tables}/prefill_attention").query(
+            "kv_cache_dtype == 'bfloat16' and batch_size == 1 and isl == 2048 and window_size == 0"
+            " and num_heads == 16 and num_key_value_heads == 4 and head_dim == 128"
+        )
+    all_reduce = ks.load(f"{tables}/custom_allreduce").query(
+        "backend == 'vllm_graph' and num_gpus == 2 and message_size == 2048 * 4096"
+    )
+    # Outputs and inputs of: queries, keys and values; the attention's output; gate and up; down.
+    matrices = [((16 + 2 * 4) * 128, hidden), (hidden, 16 * 128), (2 * 7168, hidden), (hidden, 7168)]
+    gemms_ms = sum(gemm.estimate(m=tokens, n=n, k=k).latency_ms for n, k in matrices)
+    # Two norms with their residual sums, the rotary embedding and the activation, in 16 bits at 3.35 TB/s.
+    elementwise_ms = 2 * tokens * (2 * 4 * hidden + 2 * (16 + 4) * 128 + 3 * 7168) / 3.35e9
+    layer_ms = gemms_ms + attention.latency.item() + 2 * all_reduce.latency.item() + elementwise_ms
+    head_ms = gemm.estimate(m=1, n=128256 // 2, k=hidden).latency_ms
+
+    serving = ks.estimate_serving(dense, tp=2, **ON, **WORK)
+
+    # Launches, the embedding's sum and the gathering of logits are left out, and come to about 1%.
+    assert serving.prefill_ms == pytest.approx(layers * layer_ms + head_ms, rel=0.02)
+    listed_ms = serving.operations.query("group in ('projections', 'MLP') and phase == 'prefill'").total_ms
+    assert listed_ms.sum() == pytest.approx(layers * gemms_ms)
 
 
 def test_the_published_results_are_what_the_code_gives():
