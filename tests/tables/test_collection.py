@@ -111,11 +111,11 @@ def test_a_near_miss_is_refused_with_what_exists(put, tmp_path, name, message):
 
 
 def test_a_name_without_a_version_is_the_newest_that_measured_the_family(put, tmp_path):
-    for rows, version in enumerate(["1.9.0", "1.10.0rc9", "1.10.0rc20", "1.10.0"], 1):
+    for rows, version in enumerate(["dev-9a2b3c", "1.9.0", "1.10.0rc9", "1.10.0rc20", "1.10.0"], 1):
         put(f"z1/vllm/{version}/gemm_perf.txt", gemm(rows))
     put("z1/vllm/2.0/mla_bmm_perf.txt", "num_tokens,num_heads,latency\n1,1,0.01\n")
-    assert ks.catalogue(tmp_path).rows.tolist() == [1, 2, 3, 4, 1]
-    assert len(ks.load("Z1/vLLM/gemm", folder=tmp_path)) == 4
+    assert ks.catalogue(tmp_path).rows.tolist() == [1, 2, 3, 4, 5, 1]
+    assert len(ks.load("Z1/vLLM/gemm", folder=tmp_path)) == 5
 
 
 @pytest.mark.parametrize("suffix", ["txt", "parquet"])

@@ -14,8 +14,8 @@ from pandas.testing import assert_frame_equal
 
 from kernelscale.errors import KernelscaleError, KernelscaleWarning
 from kernelscale.files import resource
-from kernelscale.kernels import find_family, recognise
-from kernelscale.tables import BUNDLED, load, read_shapes
+from kernelscale.kernels import FAMILIES, find_family, recognise
+from kernelscale.tables import BUNDLED, load, read_shapes, read_table
 
 HEAD = "num_tokens,num_heads,latency\n"
 BAD_SIZES = ("1.5", 0, -1, "", "8k", "1e30", "2²")
@@ -117,7 +117,11 @@ def test_hand_made_tables(content, tokens, latency, saved):
         ("<!DOCTYPE html>", "web page"),
         (b"PAR1 cut", "not a readable Parquet"),
         (b"PK\x03\x04 cut", "not a readable xlsx"),
-        (gzip.compress(HEAD.encode(), mtime=0)[:-9], "cut-off gzip"),
+        (gzip.compress(HEAD.encode(), mtime=0)[:-9], "not a readable gzip.*cut off"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
+        (HEAD.encode("utf-16")[:-1], "cut off"),
+        (HEAD.encode("utf-8-sig") + b"8,16,0.5\n# \xe9\n", "damaged"),
+        ("op_name," + HEAD + "mla_gen_pre,8,16,1\n,8,16,1\n", "line 3: op_name is empty"),
         (HEAD + "8,16,0.5\n\n8\n8,16,0.5\n", "line 4 has 1 fields where 3"),
         (HEAD + "8,16,0.5\n8,16", "line 3 .* cut off"),
         (HEAD + "8,16,0,5\n", "line 2: '5' is in column 4"),
@@ -254,3 +258,114 @@ def test_extra_columns_are_typed_but_never_guessed(saved):
     assert table.iloc[0, :3].tolist() == [2, 700.5, "=x"]
     assert table.tp_size.dtype == np.int64
     assert load(saved("power;" + SEMI + "1,234;8;16;1\n")).power[0] == "1,234"
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("label", ["é", "H200×SXM", "Caf€", "\x1b[32mcafé\x1b[0m"])
+@pytest.mark.parametrize("rows", [1, 50])
+def test_odd_characters_survive_every_encoding(encoding, label, rows, saved):
+    content = "device,num_tokens,num_heads,Latency (µs)\n" + f"{label},1,16,500\n" * rows
+    for ending in ("", "\n"):  # only an even count of bytes can pass for UTF-16
+        table = read_table(saved((content + ending).encode(encoding)))
+        assert table.frame[["device", "latency"]].to_numpy().tolist() == [[label, 0.5]] * rows
+        assert bool(table.notes) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"m,x\n1,\xc2\xb0\n", b"m,x\n1,\xb0\n", b"# coding: cp1252\nm,x\n1,\xc2\xb0\n", b"#\x81\nm,x\n1,\xb0\n"],
+)
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
+def test_tiny_files_are_decoded(content, saved):
+    assert read_shapes(saved(content)).to_dict("list") == {"m": [1], "x": ["°"]}
+
+
+def test_read_table_returns_what_load_warns_of(saved):
+    path = saved(HEAD + "1,16,0\n#2,16,1\n")
+    table = read_table(path)
+    with pytest.warns(KernelscaleWarning) as caught:
+        assert_frame_equal(load(path), table.frame)
+    assert table.family.name == "mla_bmm"
+    assert len(table.notes) == 2
+    assert [str(warning.message) for warning in caught] == ["\n".join(table.notes)]
+
+
+def test_a_parquet_index_with_a_name_is_data(clean, saved):
+    for drop in (True, False):
+        content = binary(clean.set_index("num_tokens", drop=drop).to_parquet)
+        assert_frame_equal(load(saved(content)), clean, check_like=True)
+
+
+# What each family's table needs beside its shape, in order to be recognised.
+MARKS = {
+    "decode_attention": {"step": 8},
+    "custom_allreduce": {"allreduce_dtype": "half"},
+    "mla_decode_kernel": {"step": 8},
+    "mla_prefill_kernel": {"mla_dtype": "float16"},
+    "mla_decode_module": {"step": 8, "mla_dtype": "float16", "gemm_type": "fp8"},
+    "mla_prefill_module": {"mla_dtype": "float16", "gemm_type": "fp8"},
+}
+RECOGNISED_BY = {
+    "nccl": "allreduce_dtype",
+    "mla_decode_kernel": "gemm_type",
+    "mla_prefill_kernel": "gemm_type",
+}
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.is_built_in])
+def test_an_empty_label_column_is_left_out(name, saved):
+    family = FAMILIES[name]
+    bare = pd.DataFrame([{**dict.fromkeys(family.dimensions, 8), **MARKS.get(name, {}), "latency": 0.5}])
+    for label in sorted({"op_name", RECOGNISED_BY.get(name, "op_name"), *family.text_columns} - set(bare)):
+        empty = bare.assign(**{label: np.nan})
+        for source in (empty, saved(text(empty))):
+            table = read_table(source)
+            assert table.family is family
+            assert_frame_equal(table.frame, bare)
+            assert [note.partition(": ")[2] for note in table.notes] == [
+                f"the column {label} is empty, and was left out."
+            ]
+
+
+def bmm(**columns):
+    return pd.DataFrame({"num_tokens": [1, 2], "num_heads": 16, "latency": 0.5, **columns})
+
+
+def test_common_names_are_copied_and_kept(saved):
+    own = bmm(dtype=["fp8", "float16"], GPU=["H200", "4090"])
+    for source in (own, saved(text(own))):
+        table = load(source)
+        assert_frame_equal(table, own.assign(device=own.GPU, bmm_dtype=own["dtype"]))
+        assert_frame_equal(load(table), table)
+        assert table.attrs == {}
+
+
+@pytest.mark.parametrize("gpu", [[0, 1], ["0", "1"], ["H200", None], ["H200", ""], ["H200", "n/a"]])
+def test_an_index_or_a_column_with_gaps_is_no_device(gpu, saved):
+    assert "device" not in load(bmm(gpu=gpu))
+    assert "device" not in load(saved(text(bmm(gpu=gpu))))
+
+
+def test_our_column_outranks_a_common_name():
+    assert set(load(bmm(gpu="node-7", device="H200")).device) == {"H200"}
+
+
+def test_tables_with_common_names_are_joined():
+    joined = load([bmm(dtype="fp8", gpu="A100"), bmm(bmm_dtype="float16", device="H200")])
+    assert joined.bmm_dtype.tolist() == ["fp8", "fp8", "float16", "float16"]
+    assert joined.device.tolist() == ["A100", "A100", "H200", "H200"]
+    assert "bmm_dtype" not in load([bmm(dtype="fp8"), bmm()])
+
+
+def test_a_copied_label_does_not_change_the_family():
+    own = pd.DataFrame({"batch_size": [1], "isl": 8, "num_heads": 16, "latency": 0.5, "dtype": "float16"})
+    table = read_table(own)
+    assert table.frame.mla_dtype.tolist() == ["float16"]
+    assert recognise(table.frame) is table.family is recognise(own)
+
+
+def test_a_workbooks_numbers_ignore_the_mark_of_its_texts(saved):
+    content = binary(bmm(latency=["0,5", 1.234e-05]).to_excel, engine="openpyxl")
+    assert load(saved(content)).latency.tolist() == [0.5, 1.234e-05]

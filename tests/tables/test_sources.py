@@ -2,6 +2,7 @@ import gzip
 import subprocess
 import sys
 
+import openpyxl
 import pytest
 
 from kernelscale.errors import KernelscaleError
@@ -25,22 +26,19 @@ def test_bad_sources_are_refused(source, message):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "csv.gz", "xlsx", "parquet"])
-@pytest.mark.parametrize(
-    ("limit", "value", "unit"),
-    [("MAX_BYTES", 100_000, "MB"), ("MAX_ROWS", 10, "rows"), ("MAX_CELLS", 100, "cells")],
-)
-def test_limits_hold_in_every_format(suffix, limit, value, unit, clean, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("unit", "value"), [("MB", 0.1), ("rows", 10), ("cells", 100)])
+def test_limits_hold_in_every_format(suffix, value, unit, clean, tmp_path, monkeypatch):
     path = tmp_path / f"t.{suffix}"
     write = {"xlsx": "to_excel", "parquet": "to_parquet"}.get(suffix, "to_csv")
     getattr(clean.assign(note="x" * 20_000), write)(path, index=False)
     assert len(load(path)) == len(clean)
-    monkeypatch.setattr(sources, limit, value)
+    monkeypatch.setitem(sources.LIMITS, unit, value)
     with pytest.raises(KernelscaleError, match=f"past the limit of .* {unit}"):
         load(path)
 
 
 def test_gzip_is_not_unpacked_past_the_limit(saved, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_BYTES", 100_000)
+    monkeypatch.setitem(sources.LIMITS, "MB", 0.1)
     with pytest.raises(KernelscaleError, match="past the limit"):  # the damaged end is never reached
         load(saved(gzip.compress(b"0" * 1_000_000)[:-4]))
 
@@ -51,6 +49,15 @@ def test_gzip_is_not_unpacked_past_the_limit(saved, monkeypatch):
 def test_endless_lines_are_refused(line, unit, saved):
     with pytest.raises(KernelscaleError, match=f"past the limit of .* {unit}"):
         load(saved("num_tokens,num_heads,latency\n" + line))
+
+
+def test_one_stray_cell_does_not_fill_a_whole_grid(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["num_tokens", "num_heads", "latency"])
+    book.active["XFD5000"] = "x"
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(KernelscaleError, match="past the limit of 1,000 columns"):
+        load(tmp_path / "t.xlsx")
 
 
 def test_checksums_follow_content(clean, saved):
@@ -68,5 +75,6 @@ def test_checksums_follow_content(clean, saved):
 
 
 def test_importing_stays_light():
-    code = "import sys, kernelscale.tables; print(*{'scipy', 'matplotlib', 'openpyxl'} & set(sys.modules))"
+    heavy = {"scipy", "matplotlib", "openpyxl", "charset_normalizer"}
+    code = f"import sys, kernelscale.tables; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

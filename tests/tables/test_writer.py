@@ -33,3 +33,10 @@ def test_text_and_numbers_come_back(tmp_path):
         assert_frame_equal(read_shapes(tmp_path / "t.csv"), frame, check_exact=True)
 
     check()
+
+
+def test_no_other_separator_can_split_off_a_formula():
+    for separator in ";\t":
+        written = to_csv_text(pd.DataFrame({"note": [f"a{separator}=1+1"], "number": -1.5}))
+        _, row = csv.reader(io.StringIO(written), delimiter=separator)
+        assert len(row) == 1

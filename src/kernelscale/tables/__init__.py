@@ -1,9 +1,9 @@
 """Read latency tables and lists of shapes as people save them, and write them back."""
 
+from kernelscale.tables.cells import to_csv_text
 from kernelscale.tables.collection import catalogue, has_collection
 from kernelscale.tables.reader import Table, load, read_shapes, read_table
 from kernelscale.tables.sources import BUNDLED, Source, checksum, locate
-from kernelscale.tables.writer import to_csv_text
 
 __all__ = [
     "BUNDLED",

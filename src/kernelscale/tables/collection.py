@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+from packaging.version import InvalidVersion, Version
 
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import PathLike
@@ -41,6 +42,7 @@ _DATA_FOLDERS = (
     "data",
     ".",
 )
+_LAYOUTS = ("*/*/*/*_perf.*", "*/*/*_perf.*")  # below a GPU: [group/]framework/version/file
 _FILE_NAME = re.compile(r"(\w+)_perf\.(?:parquet|txt|csv)(?:\.gz)?")
 WAY_OUT = (
     "Install the extra with pip install '.[upstream]' in a checkout of kernelscale, "
@@ -75,7 +77,7 @@ def data_folder(folder: PathLike | None = None) -> Path:
         raise KernelscaleError(f"The collection of tables is not installed. {WAY_OUT}")
     for inside in _DATA_FOLDERS:
         data = Path(chosen).expanduser() / inside
-        if any(next(data.glob("*/" * depth + "*_perf.*"), None) for depth in (4, 3)):
+        if any(next(data.glob(f"*/{layout}"), None) for layout in _LAYOUTS):
             return data
     raise KernelscaleError(
         f"{os.fspath(chosen)} holds no tables laid out as GPU/framework/version/kind_perf.txt. {WAY_OUT}"
@@ -84,16 +86,17 @@ def data_folder(folder: PathLike | None = None) -> Path:
 
 def entries(folder: PathLike | None = None, gpu: str = "*") -> list[Entry]:
     """Every table of a known family, oldest version first. A borrowed table has no file, so it is not one."""
-    data, found = data_folder(folder), {}
+    data = data_folder(folder)
+    by_name = {}
     # Where a table is there in two formats, Parquet sorts last and wins.
-    paths = [path for depth in (2, 3) for path in data.glob(f"{gpu}/{'*/' * depth}*_perf.*")]
+    paths = [path for layout in _LAYOUTS for path in data.glob(f"{gpu}/{layout}")]
     for path in sorted(paths, key=lambda path: (path.suffix == ".parquet", path)):
         kind = _FILE_NAME.fullmatch(path.name)
         if kind and kind[1] in KINDS and not (path.parent / "INCOMPLETE.txt").exists():
             system, *_, framework, version, _ = path.relative_to(data).parts
             entry = Entry(system, framework, version, KINDS[kind[1]], path)
-            found[entry.name] = entry
-    return sorted(found.values(), key=lambda e: (e.gpu, e.framework, version_order(e.version), e.family))
+            by_name[entry.name] = entry
+    return sorted(by_name.values(), key=lambda e: (e.gpu, e.framework, version_order(e.version), e.family))
 
 
 def catalogue(folder: PathLike | None = None) -> pd.DataFrame:
@@ -116,11 +119,9 @@ def is_name(source: object) -> bool:
     >>> is_name("h200_sxm/vllm/0.24.0/gemm"), is_name("runs/h200/gemm.csv")
     (True, False)
     """
-    return (
-        isinstance(source, str)
-        and re.fullmatch(r"\w[\w-]*/[\w-]+(/[\w.+-]+)?/\w+", source) is not None
-        and not os.path.lexists(source)
-    )
+    if not isinstance(source, str) or os.path.lexists(source):
+        return False
+    return re.fullmatch(r"\w[\w-]*/[\w-]+(/[\w.+-]+)?/\w+", source) is not None
 
 
 def find_entry(name: str, folder: PathLike | None = None) -> Entry:
@@ -143,14 +144,16 @@ def find_entry(name: str, folder: PathLike | None = None) -> Entry:
     return matching[-1]
 
 
-def version_order(version: str) -> tuple[float, ...]:
-    """A key that sorts versions from old to new.
+def version_order(version: str) -> tuple[Version, str]:
+    """A key that sorts versions from old to new. A name that is no version counts as the oldest.
 
-    >>> sorted(["1.3.0", "1.3.0rc20", "0.5.14", "0.5.6.post2"], key=version_order)
-    ['0.5.6.post2', '0.5.14', '1.3.0rc20', '1.3.0']
+    >>> sorted(["1.3.0", "1.3.0rc20", "0.5.14", "dev-1a2b3c", "0.5.6.post2"], key=version_order)
+    ['dev-1a2b3c', '0.5.6.post2', '0.5.14', '1.3.0rc20', '1.3.0']
     """
-    pieces = re.findall(r"\d+|rc|dev", version)
-    return (*(float(piece) if piece.isdigit() else -1 for piece in pieces), -0.5)
+    try:
+        return Version(version), version
+    except InvalidVersion:
+        return Version("0.dev0"), version
 
 
 def _default_folder() -> PathLike | None:

@@ -26,30 +26,32 @@ class Names:
     """
 
     def __init__(self, family: Family | None = None) -> None:
-        self.families = [*FAMILIES.values(), *([family] if family else [])]
+        self.families = [*FAMILIES.values(), family] if family else list(FAMILIES.values())
         self.numbers = {name for f in self.families for name in f.number_columns}
         self.texts = {*PROVENANCE, *(name for f in self.families for name in f.text_columns)}
         self.shapes = {*self.numbers, *(name for f in self.families for name in f.ignored)}
         self._known = {*self.shapes, *self.texts, *LATENCY_EXPONENTS, "power", "power_limit"}
-        self._by_key = {_key(name): name for name in sorted(self._known)}
-        self._own = (
-            {_key(name): name for name in family.text_columns + family.number_columns} if family else {}
-        )
+        # The caller's family outranks the others: its `M` is not gemm's `m`.
+        own = family.text_columns + family.number_columns if family else ()
+        self._by_key = {name_key(name): name for name in (*sorted(self._known), *own)}
         for unit, words in _UNIT_WORDS.items():
             for word in (unit, *words):
                 self._by_key[f"latency{word}"] = self._by_key[f"latencyin{word}"] = f"latency_{unit}"
+        self._exact = {*own, *(name for name in self._known if self._by_key[name_key(name)] not in own)}
 
     def spelt(self, cell: object) -> str:
         """Upstream's spelling of a known name. Other names lose only the space around them."""
         name = str(cell).strip()
-        usual = name if name in self._known else self._by_key.get(_key(name), name)
-        return usual if name in self._own.values() else self._own.get(_key(name), usual)
+        return name if name in self._exact else self._by_key.get(name_key(name), name)
 
     def evidence(self, cells: Iterable[object]) -> int:
         """How much a row looks like a header: 2 for two shape or latency names, 1 for any known name."""
-        found = {self.spelt(cell) for cell in cells} & self._known
-        return 2 if len(found & {*self.numbers, *LATENCY_EXPONENTS}) > 1 else min(len(found), 1)
+        known = {self.spelt(cell) for cell in cells} & self._known
+        if len(known & {*self.numbers, *LATENCY_EXPONENTS}) > 1:
+            return 2
+        return 1 if known else 0
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s_\-./()\[\]#*`'\"\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
+def name_key(name: object) -> str:
+    """A name without its case, spaces and punctuation."""
+    return re.sub(r"[\s_\-./()\[\]#*`'\"\ufeff]", "", unicodedata.normalize("NFKC", str(name)).casefold())

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,14 +11,12 @@ import pandas as pd
 from kernelscale.errors import KernelscaleError, KernelscaleWarning
 from kernelscale.files import PathLike
 from kernelscale.kernels import Family, find_family, recognise
-from kernelscale.tables.binary import parquet_frame, workbook_rows
+from kernelscale.tables.cells import is_missing, is_number
 from kernelscale.tables.collection import find_entry, is_name
-from kernelscale.tables.columns import name_columns, type_columns
-from kernelscale.tables.header import fill
-from kernelscale.tables.names import LATENCY_EXPONENTS, Names
+from kernelscale.tables.columns import type_columns, type_text
+from kernelscale.tables.names import LATENCY_EXPONENTS, Names, name_key
 from kernelscale.tables.sheet import Sheet, quoted
-from kernelscale.tables.sources import Source, parts, stored_bytes, unpacked
-from kernelscale.tables.text import text_rows
+from kernelscale.tables.sources import Source, parts, read_cells
 
 
 class Table(NamedTuple):
@@ -65,20 +64,21 @@ def read_table(
     named = None if family is None else find_family(family)
     names = Names(named)
     sheets = [_open_named(str(p), names, folder) if is_name(p) else _open(p, names) for p in parts(source)]
-    recorded = named or next((s.frame.attrs["family"] for s in sheets if s.frame.attrs.get("family")), None)
-    families = [
-        _type_table(sheet, names, named or sheet.frame.attrs.get("family") or recorded) for sheet in sheets
-    ]
+    recorded = named or next(filter(None, (sheet.frame.attrs.get("family") for sheet in sheets)), None)
+    families = [_type_table(sheet, named or sheet.frame.attrs.get("family") or recorded) for sheet in sheets]
+    family = families[0]
     for sheet, other in zip(sheets, families, strict=True):
-        if other.name != families[0].name:
+        if other.name != family.name:
             raise KernelscaleError(
-                f"{sheets[0].name} holds {families[0].name} kernels, but {sheet.name} holds {other.name}. "
+                f"{sheets[0].name} holds {family.name} kernels, but {sheet.name} holds {other.name}. "
                 "Load each family on its own."
             )
-    frame = _join(sheets, names, families[:1])
-    if recorded:
-        frame.attrs["family"] = families[0].name
-    return Table(frame, families[0], _notes(sheets))
+    _copy_aliases(sheets, family)
+    frame = _join(sheets, [family])
+    # A copied or joined label must not make the frame another family's when it is read again.
+    if recorded or (family.matches and not family.matches(frame)):
+        frame.attrs["family"] = family.name
+    return Table(frame, family, _notes(sheets))
 
 
 def read_shapes(source: Source) -> pd.DataFrame:
@@ -90,8 +90,8 @@ def read_shapes(source: Source) -> pd.DataFrame:
     names = Names()
     sheets = [_open(part, names) for part in parts(source)]
     for sheet in sheets:
-        type_columns(sheet, names, _least_values(names.families), latency=False)
-    frame = _join(sheets, names, names.families)
+        type_columns(sheet, names.families, latencies=())
+    frame = _join(sheets, names.families)
     _warn(_notes(sheets))
     return frame
 
@@ -108,50 +108,45 @@ def _open_named(name: str, names: Names, folder: PathLike | None) -> Sheet:
                 f"{entry.name}: {(values != kept).sum():,} rows with another {column} than {kept!r} "
                 "were left out. To get them too, load the file by its path."
             )
-            sheet.frame = sheet.frame[values == kept]
+            sheet.frame = sheet.frame[values == kept].copy()
     return sheet
 
 
 def _open(part: PathLike | pd.DataFrame, names: Names) -> Sheet:
     if isinstance(part, pd.DataFrame):
-        sheet = Sheet("The DataFrame", "index label", part.copy(), saved=False)
+        sheet = Sheet("The DataFrame", names, part.copy(), place="index label", is_typed=True)
     else:
-        sheet = Sheet(os.fspath(part))
-        data = unpacked(stored_bytes(part), sheet.name)
-        if data.startswith(b"PAR1"):
-            sheet = Sheet(sheet.name, "row", parquet_frame(data, sheet.name), saved=False)
-        elif data.startswith(b"PK\x03\x04"):
-            sheet.place = "row"
-            fill(sheet, workbook_rows(data, sheet, names), names)
-        else:
-            fill(sheet, text_rows(data, sheet, names), names)
-        if len(sheet.frame) == 0:
-            raise KernelscaleError(f"{sheet.name} has a header but no rows. Check that the export finished.")
-        if sheet.frame.columns.empty:
-            raise KernelscaleError(f"{sheet.name} has no named columns. Add a line of column names.")
-    name_columns(sheet, names)
+        sheet = Sheet(os.fspath(part), names)
+        read_cells(sheet, part)
+    if sheet.is_typed:  # a header was spelt as it was read
+        spelt = [names.spelt(name) if isinstance(name, str) else name for name in sheet.frame]
+        sheet.frame.columns = pd.Index(spelt, tupleize_cols=False)
+    for name, count in Counter(sheet.frame.columns).items():
+        if count > 1:
+            raise KernelscaleError(f"{sheet.name} has {count} columns named {quoted(name)}. Keep only one.")
     return sheet
 
 
-def _least_values(families: Iterable[Family]) -> dict[str, int]:
-    least: dict[str, int] = {}
-    for family in families:
-        for name in family.number_columns:
-            least[name] = min(least.get(name, 1), int(name not in family.may_be_zero))
-    return least
-
-
-def _type_table(sheet: Sheet, names: Names, named: str | Family | None) -> Family:
+def _type_table(sheet: Sheet, named: str | Family | None) -> Family:
     """Type the columns of a table of measurements, and return its family."""
     columns = set(sheet.frame.columns)
     if len(sheet.frame) == 0:
         raise KernelscaleError(f"{sheet.name} has no rows. Check the filter that made it.")
     # A family is recognised from typed columns, so they are typed for every family that it could be.
-    possible = [find_family(named)] if named else [f for f in names.families if columns >= set(f.dimensions)]
-    type_columns(sheet, names, _least_values(possible), latency=bool(possible))
+    possible = [family for family in sheet.names.families if columns >= set(family.dimensions)]
+    if named:
+        possible = [find_family(named)]
+    type_columns(sheet, possible, latencies=LATENCY_EXPONENTS if possible else ())
+    # `op_name` tells families apart even where it is not one of their labels.
+    labels = [name for family in possible for name in ("op_name", *family.text_columns)]
+    for name in labels:
+        if name in sheet.frame and (sheet.frame[name] == "").all():
+            del sheet.frame[name]
+            sheet.notes.append(f"{sheet.name}: the column {name} is empty, and was left out.")
     try:
         family = recognise(sheet.frame, named)
     except KernelscaleError as error:
+        _refuse_gaps(sheet, labels)
         raise KernelscaleError(f"{sheet.name}: {error}") from None
     if missing := [name for name in family.dimensions if name not in columns]:
         raise KernelscaleError(
@@ -163,17 +158,40 @@ def _type_table(sheet: Sheet, names: Names, named: str | Family | None) -> Famil
             f"{sheet.name} has no latency column among {', '.join(map(quoted, sheet.frame.columns))}. "
             f"Name it one of {', '.join(LATENCY_EXPONENTS)}; plain latency is in milliseconds."
         )
-    for name in (name for name in family.text_columns if name in columns):
-        empty = (sheet.frame[name] == "").to_numpy()
-        if empty.all():
-            sheet.frame = sheet.frame.drop(columns=name)
-            sheet.notes.append(f"{sheet.name}: the column {name} is empty, and was left out.")
-        else:
-            sheet.refuse(name, empty, "so the row's kernel is unknown. Fill it in, or delete the row.")
+    _refuse_gaps(sheet, family.text_columns)
     return family
 
 
-def _join(sheets: list[Sheet], names: Names, families: list[Family]) -> pd.DataFrame:
+def _refuse_gaps(sheet: Sheet, labels: Iterable[str]) -> None:
+    cause = "so the row's kernel is unknown. Fill it in, or delete the row."
+    for name in labels:
+        if name in sheet.frame:
+            sheet.refuse(name, sheet.frame[name] == "", cause)
+
+
+def _copy_aliases(sheets: list[Sheet], family: Family) -> None:
+    """Add `device` as a copy of `gpu`, and so on, if every table then has that column."""
+    for column in dict.fromkeys(family.aliases.values()):
+        lacking = [sheet for sheet in sheets if column not in sheet.frame]
+        aliases = [_find_alias(sheet.frame, family, column) for sheet in lacking]
+        if all(aliases):
+            for sheet, alias in zip(lacking, aliases, strict=True):
+                sheet.frame[column] = sheet.frame[alias]
+                type_text(sheet, column)
+
+
+def _find_alias(frame: pd.DataFrame, family: Family, column: str) -> str | None:
+    """The user's own name for a column, if it has text in every row. A numeric `gpu` is only an index."""
+    keys = {name_key(alias) for alias, meant in family.aliases.items() if meant == column}
+    for name in frame.columns:
+        if name_key(name) in keys and all(isinstance(cell, str) for cell in frame[name].tolist()):
+            texts = set(frame[name].tolist())
+            if not any(map(is_missing, texts)) and not all(map(is_number, texts)):
+                return name
+    return None
+
+
+def _join(sheets: list[Sheet], families: list[Family]) -> pd.DataFrame:
     if len(sheets) == 1:
         (sheet,) = sheets
         return sheet.frame if sheet.place == "index label" else sheet.frame.reset_index(drop=True)
@@ -187,7 +205,7 @@ def _join(sheets: list[Sheet], names: Names, families: list[Family]) -> pd.DataF
                     f"{sheet.name} lacks the column {name}, which another of the tables has. Add it, "
                     "or load the tables one by one."
                 )
-            if name in defaults or name in names.texts:
+            if name in defaults or name in sheet.names.texts:
                 sheet.frame[name] = defaults.get(name, "")
     return pd.concat([sheet.frame for sheet in sheets], ignore_index=True)[columns]
 
