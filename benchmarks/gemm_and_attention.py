@@ -13,7 +13,7 @@ import kernelscale as ks
 from benchmarks.other_tables import MAX_FOLDS, SEED, thin
 from benchmarks.scoring import held_out, report, write
 from benchmarks.sweep import GUIDED
-from kernelscale.analysis.scorecard import OURS, PEER, error_ratios, geometric_mean
+from kernelscale.experiments.scorecard import OURS, PEER, error_ratios, geometric_mean
 from kernelscale.holdouts import HOLDOUTS, metrics
 
 

@@ -18,8 +18,8 @@ import kernelscale as ks
 from benchmarks.peer import SYSTEMS, kind_of
 from benchmarks.scorecard import TABLES
 from benchmarks.scoring import held_out, report, write
-from kernelscale.analysis.scorecard import OURS, PEER, error_ratios, geometric_mean
 from kernelscale.devices import find_device
+from kernelscale.experiments.scorecard import OURS, PEER, error_ratios, geometric_mean
 from kernelscale.holdouts import HOLDOUTS, metrics
 from kernelscale.kernels import recognise
 

@@ -10,7 +10,7 @@ from joblib import Parallel, delayed
 import kernelscale as ks
 from benchmarks.other_tables import thin
 from benchmarks.scoring import write
-from kernelscale.analysis.plan_replay import replay
+from kernelscale.experiments.plan_replay import replay
 
 BUNDLED = ("moe", "prefill_attention")
 OTHERS = (

@@ -7,7 +7,7 @@ import pandas as pd
 
 import kernelscale as ks
 from benchmarks.scoring import METHODS, held_out, report, write
-from kernelscale.analysis.scorecard import OURS, by_distance, error_ratios, geometric_mean
+from kernelscale.experiments.scorecard import OURS, by_distance, error_ratios, geometric_mean
 from kernelscale.holdouts import HOLDOUTS, metrics
 
 TABLES = ("moe", "mla_decode", "mla_bmm", "prefill_attention", "mamba2")

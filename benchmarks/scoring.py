@@ -11,7 +11,7 @@ import pandas as pd
 import kernelscale as ks
 from benchmarks import peer
 from kernelscale.analysis.baselines import interpolate, power_law
-from kernelscale.analysis.scorecard import OURS, PEER
+from kernelscale.experiments.scorecard import OURS, PEER
 from kernelscale.files import replacing
 from kernelscale.holdouts import Method, fit_and_predict
 from kernelscale.tables import checksum

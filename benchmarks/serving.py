@@ -14,13 +14,17 @@ kept. A `run` is the first eight hex digits of the SHA-256 of upstream's `id`.
 
 import hashlib
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
+import typer
 
 from benchmarks.scoring import write
+from kernelscale.files import replacing
 from kernelscale.serving import calibration
 from kernelscale.serving.calibration import MAIN
+from kernelscale.serving.steady import CONSTANTS_FILE
 from kernelscale.serving.sweep import NODE_GPUS
 from kernelscale.tables.collection import data_folder
 
@@ -73,8 +77,10 @@ def read_runs() -> pd.DataFrame:
     return runs[~is_repeat].merge(peer, on="run", how="left")
 
 
-def main() -> None:
-    """Write `serving.csv` and `serving_constants.csv`."""
+def main(
+    adopt: Annotated[bool, typer.Option(help="Make the fitted constants the package's.")] = False,
+) -> None:
+    """Write `serving.csv`, and fit the constants. The package's own change only with --adopt."""
     runs = read_runs()
     timed = calibration.time_runs(runs)
     scored = runs.join(calibration.score_runs(timed))
@@ -85,7 +91,11 @@ def main() -> None:
         | calibration.interval_factors(scored, name)
         for name in sorted(set(runs.framework))
     ]
-    write("serving_constants", pd.DataFrame(constants).round(3))
+    fitted = pd.DataFrame(constants).round(3)
+    print(fitted.to_string(index=False))
+    if adopt:
+        with replacing(CONSTANTS_FILE) as draft:
+            fitted.to_csv(draft, index=False, lineterminator="\n")
     shared = scored.round(2).dropna(subset="peer_tpot_ms")
     for prefix, method in {"": "Ours", "uncalibrated_": "Uncalibrated", "peer_": "The peer"}.items():
         median = calibration.errors(shared, prefix).median()
@@ -93,4 +103,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

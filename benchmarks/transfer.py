@@ -3,7 +3,7 @@
 import pandas as pd
 
 from benchmarks.scoring import write
-from kernelscale.analysis.transfer_trial import trial
+from kernelscale.experiments.transfer_trial import trial
 
 FAMILIES = ("gemm", "moe", "decode_attention", "prefill_attention", "mla_bmm")
 SEEDS = (0, 1, 2)

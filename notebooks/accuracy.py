@@ -16,7 +16,7 @@ import pandas as pd
 
 import kernelscale as ks
 from kernelscale import plots
-from kernelscale.analysis.scorecard import (
+from kernelscale.experiments.scorecard import (
     DISTANCE_BINS,
     OURS,
     PEER,

@@ -21,10 +21,10 @@ import pandas as pd
 
 import kernelscale as ks
 from kernelscale import plots
-from kernelscale.analysis.compare_changes import mean_ratio
-from kernelscale.analysis.scorecard import geometric_mean, published
-from kernelscale.analysis.transfer_trial import MAX_ROWS, trial
+from kernelscale.analysis.compare.changes import mean_ratio
 from kernelscale.devices import DEVICES, find_device
+from kernelscale.experiments.scorecard import geometric_mean, published
+from kernelscale.experiments.transfer_trial import MAX_ROWS, trial
 from kernelscale.kernels.base import BOUNDS
 from kernelscale.kernels.mamba2 import PHASES
 from kernelscale.measurements import prepare, select

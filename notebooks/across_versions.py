@@ -18,7 +18,7 @@ import pandas as pd
 
 import kernelscale as ks
 from kernelscale import plots
-from kernelscale.analysis.compare_changes import mean_ratio
+from kernelscale.analysis.compare.changes import mean_ratio
 from kernelscale.devices import find_device
 from kernelscale.kernels import recognise
 from kernelscale.measurements import select

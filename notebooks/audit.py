@@ -19,9 +19,9 @@ from matplotlib.ticker import PercentFormatter
 import kernelscale as ks
 from kernelscale import plots
 from kernelscale.analysis.audit import checks, examine, hardware, neighbours
-from kernelscale.analysis.audit.planting import planted_errors
-from kernelscale.analysis.scorecard import published
 from kernelscale.devices import find_device
+from kernelscale.experiments.planting import planted_errors
+from kernelscale.experiments.scorecard import published
 from kernelscale.kernels.mla_decode import CACHE_BYTES_PER_TOKEN
 from kernelscale.publish.phrases import amount, exercise, listed, times
 from kernelscale.publish.prose import (

@@ -18,8 +18,8 @@ import seaborn as sns
 
 import kernelscale as ks
 from kernelscale import plots
-from kernelscale.analysis.scorecard import OURS, PEER, error_ratios, geometric_mean, published
 from kernelscale.analysis.survey import survey
+from kernelscale.experiments.scorecard import OURS, PEER, error_ratios, geometric_mean, published
 from kernelscale.kernels import FAMILIES
 from kernelscale.publish.phrases import listed
 from kernelscale.publish.prose import code, count, number, percent, say, show_figure, show_table, text

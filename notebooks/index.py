@@ -14,7 +14,7 @@ import numpy as np
 
 import kernelscale as ks
 from kernelscale.analysis.pairs import paired
-from kernelscale.analysis.scorecard import error_ratios, geometric_mean, published
+from kernelscale.experiments.scorecard import error_ratios, geometric_mean, published
 from kernelscale.publish.phrases import against, times
 from kernelscale.publish.prose import count, percent, say
 from kernelscale.serving.calibration import MAIN, errors

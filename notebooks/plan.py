@@ -16,8 +16,8 @@ import pandas as pd
 
 import kernelscale as ks
 from kernelscale import plots
-from kernelscale.analysis.plan_replay import replay
-from kernelscale.analysis.scorecard import published
+from kernelscale.experiments.plan_replay import replay
+from kernelscale.experiments.scorecard import published
 from kernelscale.measurements import prepare
 from kernelscale.publish.phrases import exercise
 from kernelscale.publish.prose import code, count, duration, percent, say, show_figure, show_table

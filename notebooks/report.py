@@ -24,7 +24,7 @@ import kernelscale as ks
 from kernelscale import plots
 from kernelscale.analysis.audit import CHECKS, examine
 from kernelscale.analysis.curves import size_column
-from kernelscale.analysis.plan_candidates import candidates
+from kernelscale.analysis.plan.candidates import candidates
 from kernelscale.holdouts import HOLDOUTS, metrics
 from kernelscale.measurements import select
 from kernelscale.publish import report

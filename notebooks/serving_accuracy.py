@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from kernelscale import plots
-from kernelscale.analysis.scorecard import OURS, PEER, published
+from kernelscale.experiments.scorecard import OURS, PEER, published
 from kernelscale.publish.phrases import FRAMEWORKS, exercise, listed, times
 from kernelscale.publish.prose import code, count, duration, percent, say, show_figure, show_table, text
 from kernelscale.serving import calibration

@@ -20,7 +20,7 @@ import jupytext
 import pandas as pd
 
 import kernelscale as ks
-from kernelscale.analysis.scorecard import published
+from kernelscale.experiments.scorecard import published
 from kernelscale.files import resource
 from kernelscale.publish.page import needs_collection
 from kernelscale.publish.phrases import listed

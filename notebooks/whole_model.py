@@ -25,8 +25,8 @@ import pandas as pd
 
 import kernelscale as ks
 from kernelscale import plots
-from kernelscale.analysis.scorecard import published
 from kernelscale.devices import find_device
+from kernelscale.experiments.scorecard import published
 from kernelscale.publish.phrases import against, amount, exercise, listed, times
 from kernelscale.publish.prose import (
     code,

@@ -122,7 +122,7 @@ say(f"""
 """)
 
 # %% tags=["show-input"]
-from kernelscale.analysis.plan_candidates import candidates
+from kernelscale.analysis.plan.candidates import candidates
 from kernelscale.tables import to_csv_text
 
 wanted = ks.plan(candidates(rows), budget, measured=kept)

@@ -26,8 +26,10 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def fits(folder, monkeypatch):  # noqa: ARG001
     """A list that grows by one with each real fit."""
-    calls, fit = [], fitting.fit
-    monkeypatch.setattr(fitting, "fit", lambda *args, **options: calls.append(args) or fit(*args, **options))
+    calls, fit = [], fitting.fit_measurements
+    monkeypatch.setattr(
+        fitting, "fit_measurements", lambda rows, **how: calls.append(how) or fit(rows, **how)
+    )
     return calls
 
 
@@ -56,7 +58,7 @@ def test_options_are_part_of_the_key(table):
     assert not ks.cached_fit(table, correction=False).kernels[0].layers
 
 
-@pytest.mark.parametrize("module", ["kernels/moe.py", "fitting/law.py", "model/kernel.py", "saving.py"])
+@pytest.mark.parametrize("module", ["kernels/moe.py", "_fit/law_fit.py", "fitting.py", "saving.py"])
 def test_changed_code_does_not_reuse_a_fit(module, table, fits, tmp_path, monkeypatch):
     copy = shutil.copytree(
         Path(cache.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
@@ -93,7 +95,7 @@ def test_two_processes_may_fill_one_entry_at_once(table, fits, folder, tmp_path)
 import sys, kernelscale as ks
 from kernelscale import cache
 store = cache._store
-cache._store = lambda *entry: (print(flush=True), input(), [store(*entry) for _ in range(20)])
+cache._store = lambda *entry: (print(flush=True), input(), [store(*entry) for _ in range(20)])[-1][-1]
 print(ks.estimate(sys.argv[1], **{SHAPE}).latency_ms)
 """
     command = [sys.executable, "-W", "error::UserWarning", "-c", program, tmp_path / "table.csv"]

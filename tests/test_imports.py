@@ -1,9 +1,70 @@
+import ast
+import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
+from pathlib import Path
 
 import kernelscale as ks
 
 HEAVY = {"IPython", "jupytext", "matplotlib", "papermill", "scipy", "seaborn", "statsmodels"}
+PACKAGE = Path(ks.__file__).parent
+# Modules that only keep a released address alive. Nothing in the package may use them.
+ADDRESSES = [
+    "analysis.audit.planting", "analysis.compare_changes", "analysis.plan_candidates", "analysis.plan_replay",
+    "analysis.scorecard", "analysis.transfer_trial",
+]  # fmt: skip
+LAYERS = [
+    ["__main__", *ADDRESSES],
+    ["cli"],
+    ["publish"],
+    ["plots"],
+    [""],  # the names of `import kernelscale`
+    ["experiments"],
+    ["serving"],
+    ["analysis"],
+    [
+        "holdouts",
+        "cache",
+        "fitting",
+        "estimator",
+        "carried",
+        "summary",
+        "saving",
+        "measurements",
+        "units",
+        "shapes",
+    ],
+    ["_fit"],
+    ["tables"],
+    ["kernels"],
+    ["checks", "labels", "errors", "files", "devices", "dtypes"],
+]
+
+
+def layer(module):
+    name = module if module in ADDRESSES else module.partition(".")[0]
+    (position,) = [position for position, names in enumerate(LAYERS) if name in names]
+    return position
+
+
+def import_graph():
+    """Each module of the package, with those that it imports. Names leave out `kernelscale.`."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix("__init__").rstrip("."): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    package, _, name = ".".join(
+                        filter(None, [getattr(node, "module", ""), alias.name])
+                    ).partition(".")
+                    if package == "kernelscale":
+                        graph[module].add(name if name in paths else name.rpartition(".")[0])
+    return graph
 
 
 def imported_by(program):
@@ -26,3 +87,25 @@ def test_nor_does_a_cached_estimate():
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(ks, name)) for name in ks.__all__)
+
+
+def test_imports_point_only_downwards():
+    upwards = [
+        f"{module} imports {imported}"
+        for module, imports in import_graph().items()
+        for imported in imports
+        if layer(imported) < layer(module)
+    ]
+    assert upwards == []
+
+
+def test_no_import_closes_a_cycle():
+    """Imports inside functions and for type checking count too."""
+    graph = import_graph()
+    assert "estimator" in graph["cache"]
+    TopologicalSorter(graph).prepare()
+
+
+def test_nothing_silences_the_packages_own_warnings():
+    silencing = re.compile(r"(simplefilter|catch_warnings|filterwarnings)\(.*KernelscaleWarning")
+    assert [path.name for path in PACKAGE.rglob("*.py") if silencing.search(path.read_text("utf-8"))] == []

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelscale.analysis.scorecard import error_ratios, geometric_mean, published
 from kernelscale.cli import main
+from kernelscale.experiments.scorecard import error_ratios, geometric_mean, published
 from kernelscale.serving.calibration import MAIN, errors
 
 ROOT = Path(__file__).parents[1]

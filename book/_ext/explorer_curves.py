@@ -13,7 +13,7 @@ from explorer_views import VIEWS, Menu, View
 from kernelscale.cache import cached_fit
 from kernelscale.files import replacing
 from kernelscale.kernels import Family, Shape
-from kernelscale.measurements import select
+from kernelscale.labels import select
 from kernelscale.plots import axis_name, colour
 from kernelscale.plots.theme import PINK
 from kernelscale.publish.phrases import software

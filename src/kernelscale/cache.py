@@ -2,41 +2,49 @@
 
 import hashlib
 import os
-import warnings
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import pandas as pd
 from platformdirs import user_cache_path
 
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.errors import KernelscaleError, warn
 from kernelscale.estimator import Estimate, Estimator
+from kernelscale.measurements import read_measurements
 from kernelscale.tables import BUNDLED, Source, checksum
 
 CACHE_VARIABLE = "KERNELSCALE_CACHE"
-_FITTING_CODE = (
-    "kernels",
-    "model",
-    "fitting",
-    "tables",
-    "devices.py",
-    "dtypes.py",
-    "measurements.py",
-    "saving.py",
-    "shapes.py",
-)
+_FITTING_CODE = ("*.py", "_fit/*.py", "kernels/*.py", "tables/*.py")
 _IN_MEMORY = 32
-_recent: dict[tuple[str, str], Estimator] = {}
+
+
+class CachedFit(NamedTuple):
+    """An estimator, and the warnings that `fit` gives with it."""
+
+    estimator: Estimator
+    warnings: tuple[str, ...]
+
+
+_recent: dict[tuple[str, ...], CachedFit] = {}
 
 
 def estimate(table: Source, *, family: str | None = None, level: float = 0.9, **shape: Any) -> Estimate:
     """Estimate one shape from a table in one call. The fit is cached.
 
+    Args:
+        table: Whatever `load` takes.
+        family: The kernel family, where the table's content does not settle it.
+        level: The probability that the interval should hold.
+        shape: The table's columns with their values. One that has a single value there may be left out.
+
     >>> estimate("mla_bmm", op_name="mla_gen_pre", bmm_dtype="fp8", num_tokens=8192, num_heads=128).bound
     'memory'
     """
-    return cached_fit(table, family=family).estimate(level=level, **shape)
+    cached = find_fit(table, family=family)
+    warn(*cached.warnings)
+    return cached.estimator.estimate(level=level, **shape)
 
 
 def cached_fit(table: Source, *, family: str | None = None, **options: Any) -> Estimator:
@@ -45,27 +53,42 @@ def cached_fit(table: Source, *, family: str | None = None, **options: Any) -> E
     >>> cached_fit("mla_bmm") is cached_fit("mla_bmm")
     True
     """
+    cached = find_fit(table, family=family, **options)
+    warn(*cached.warnings)
+    return cached.estimator
+
+
+def find_fit(
+    table: Source, *, family: str | None = None, correction: bool = True, calibrate: bool = True, **only: Any
+) -> CachedFit:
+    """`cached_fit`, with the warnings returned in place of being given."""
     content = _bundled_checksum(table) if isinstance(table, str) and table in BUNDLED else checksum(table)
-    key = content, repr((family or getattr(table, "attrs", {}).get("family"), sorted(options.items())))
+    options = repr((family, correction, calibrate, sorted(only.items())))
+    key = content, options, *_names(table)  # the reader's warnings name the file
     if key in _recent:
         return _recent[key]
-    name = hashlib.sha256(repr((key, code_version())).encode()).hexdigest()[:32]
-    path, estimator = cache_folder() / f"{name}.json", None
+    name = hashlib.sha256(repr((content, options, code_version())).encode()).hexdigest()[:32]
+    path = cache_folder() / f"{name}.json"
+    estimator = None
     with suppress(KernelscaleError):  # absent or damaged: fit again, and replace it
         estimator = Estimator.load(path)
-        for note in estimator.notes:
-            warnings.warn(note, KernelscaleWarning, stacklevel=2)
-    if estimator is None:
-        from kernelscale.fitting import fit
+    if estimator is not None:
+        reading = read_measurements(table, family, only).reading if _flag(path).exists() else ()
+        cached = CachedFit(estimator, (*reading, *estimator.warnings))
+    else:
+        from kernelscale.fitting import fit_measurements
 
-        estimator = fit(table, family=family, **options)
+        measurements = read_measurements(table, family, only)
+        estimator = fit_measurements(measurements, correction=correction, calibrate=calibrate)
+        cached = CachedFit(estimator, (*measurements.reading, *estimator.warnings))
         if not estimator.family.is_built_in:  # its code may change without the key noticing
-            return estimator
-        _store(estimator, path)
+            return cached
+        trouble = _store(estimator, path, bool(measurements.reading))
+        cached = CachedFit(estimator, cached.warnings + trouble)
     if len(_recent) >= _IN_MEMORY:
         _recent.pop(next(iter(_recent)), None)
-    _recent[key] = estimator
-    return estimator
+    _recent[key] = cached
+    return cached
 
 
 def cache_folder() -> Path:
@@ -73,24 +96,35 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("kernelscale")).expanduser()
 
 
-def _store(estimator: Estimator, path: Path) -> None:
-    """Two processes may store one entry at once: each renames a complete file into place."""
+@cache
+def code_version() -> str:
+    """A hash of the source on which a fit depends."""
+    files = [file for pattern in _FITTING_CODE for file in sorted(Path(__file__).parent.glob(pattern))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _names(table: Source) -> list[str]:
+    parts = table if isinstance(table, list | tuple) else [table]
+    return [str(part) for part in parts if not isinstance(part, pd.DataFrame)]
+
+
+def _flag(path: Path) -> Path:
+    """An empty file that marks a table worth reading again, because the reader had a warning."""
+    return path.with_suffix(".warns")
+
+
+def _store(estimator: Estimator, path: Path, reader_warns: bool) -> tuple[str, ...]:
+    """Returns a warning if it fails. Two processes may store one entry: each renames a complete file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if reader_warns:
+            _flag(path).touch()
         estimator.save(path)
     except (OSError, KernelscaleError) as error:
-        message = f"The fit was not cached ({error}). Set {CACHE_VARIABLE} to a folder that you can write to."
-        warnings.warn(message, KernelscaleWarning, stacklevel=3)
+        return (f"The fit was not cached ({error}). Set {CACHE_VARIABLE} to a folder that you can write to.",)
+    return ()
 
 
 @cache
 def _bundled_checksum(name: str) -> str:
     return checksum(name)
-
-
-@cache
-def code_version() -> str:
-    """A hash of the source on which a fit depends."""
-    parts = [Path(__file__).parent / name for name in _FITTING_CODE]
-    files = [file for part in parts for file in (sorted(part.glob("*.py")) if part.is_dir() else [part])]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

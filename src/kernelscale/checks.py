@@ -52,14 +52,16 @@ def check_whole(name: str, value: Any, least: int = 1, most: float = np.inf) -> 
 
     >>> check_whole("budget", 0.05)
     Traceback (most recent call last):
-    kernelscale.errors.KernelscaleError: budget=0.05 is not a count. Use a whole number, 1 or more.
+    kernelscale.errors.KernelscaleError: budget=0.05 cannot run: it is not a count. Use a whole number, 1...
     """
     with suppress(KernelscaleError):
         number = as_number(name, value)
         if is_whole(number, least, most):
             return int(value) if isinstance(value, int | np.integer) else int(number)
     shown = value.item() if isinstance(value, np.generic) else value
-    raise KernelscaleError(f"{name}={shown!r:.60} is not a count. Use {whole_range(least, most)}.")
+    raise KernelscaleError(
+        f"{name}={shown!r:.60} cannot run: it is not a count. Use {whole_range(least, most)}."
+    )
 
 
 def check_level(level: float) -> None:

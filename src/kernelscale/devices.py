@@ -1,7 +1,12 @@
 """Dense peak rates of GPUs, as listed in AIConfigurator's system files."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from kernelscale.dtypes import precision
+
+# What has a peak rate: the rate's unit, and the milliseconds that one takes at a rate of 1.
+RATE_UNITS = {"byte": ("TB/s", 1e-9), "FLOP": ("TFLOP/s", 1e-9), "link byte": ("GB/s", 1e-6)}
 
 
 class Device(NamedTuple):
@@ -19,6 +24,20 @@ class Device(NamedTuple):
     def tflops(self, math_bits: int) -> float:
         """Peak TFLOP/s for arithmetic in 16, 8 or 4 bits."""
         return {16: self.tflops_16bit, 8: self.tflops_8bit, 4: self.tflops_4bit}[math_bits]
+
+    def peak_rate(self, unit: str, dtype: str = "float16") -> float:
+        """The peak for one of the `RATE_UNITS`. Only that of a FLOP depends on the dtype."""
+        if unit == "FLOP":
+            return self.tflops(precision(dtype).math_bits)
+        return self.memory_tb_per_s if unit == "byte" else self.link_gb_per_s
+
+    def peak_ms(self, count: Any, unit: str, dtype: str = "float16") -> Any:
+        """The time for so many of one of the `RATE_UNITS`, at the peak rate.
+
+        >>> round(find_device("h200_sxm").peak_ms(9.6e9, "byte"), 3)
+        2.0
+        """
+        return RATE_UNITS[unit][1] * count / self.peak_rate(unit, dtype)
 
 
 # A GPU without a narrow format repeats the rate of the next wider one. The A100's 8-bit rate is INT8.

@@ -33,7 +33,7 @@ def known_precision(label: str) -> Precision | None:
     name = label.lower()
     if name in SIXTEEN_BIT:
         return Precision(2, 16)
-    return next((found for prefix, found in _PRECISIONS.items() if name.startswith(prefix)), None)
+    return next((meaning for prefix, meaning in _PRECISIONS.items() if name.startswith(prefix)), None)
 
 
 def precision(label: str) -> Precision:

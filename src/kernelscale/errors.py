@@ -1,5 +1,6 @@
 """The one error and the one warning that the package raises."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -10,6 +11,12 @@ class KernelscaleError(ValueError):
 
 class KernelscaleWarning(UserWarning):
     """The answer stands, but something about the input deserves a look."""
+
+
+def warn(*messages: str) -> None:
+    """Warn at the line that called the public function. Internal ones only return their messages."""
+    for message in messages:
+        warnings.warn(message, KernelscaleWarning, stacklevel=3)
 
 
 def choices(wrong: object, valid: Iterable[object]) -> str:

@@ -1,41 +1,41 @@
 """The fitted estimator: latencies with intervals, for one shape or for many."""
 
 import math
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kernelscale.devices import Device, find_device
-from kernelscale.errors import KernelscaleError, KernelscaleWarning, choices
+from kernelscale import saving
+from kernelscale._fit.kernel import Answer, KernelModel
+from kernelscale._fit.layout import number_rows
+from kernelscale._fit.support import BASES, Basis
+from kernelscale._fit.table import Choice, TableFit, choose
+from kernelscale.checks import as_number, check_level
+from kernelscale.devices import find_device
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.errors import warn as give_warning
 from kernelscale.files import PathLike
-from kernelscale.kernels.base import BOUNDS, Family, Number
-from kernelscale.model.chooser import Choice, choose
-from kernelscale.model.correction import Array
-from kernelscale.model.curves import number_rows
-from kernelscale.model.intervals import Intervals, check_level
-from kernelscale.model.kernel import Answer, KernelModel
-from kernelscale.model.support import BASES
-from kernelscale.shapes import as_number, as_numbers, complete
-
-if TYPE_CHECKING:
-    from kernelscale.summary import Summary
+from kernelscale.kernels.base import BOUNDS, Array, Number
+from kernelscale.measurements import STACK_COLUMNS, to_warn_of
+from kernelscale.shapes import as_numbers, complete
+from kernelscale.summary import Summary, summarise
 
 _CHUNK_ROWS = 131_072
-_PROVENANCE = (
-    "device",
-    "framework",
-    "version",
-    "op_name",
-    "kernel_source",
-    "latency",
-    "power",
-    "power_limit",
-)
+_PROVENANCE = (*STACK_COLUMNS, "op_name", "kernel_source", "latency", "power", "power_limit")
+_DETAILS = [
+    "latency_ms",
+    "law_ms",
+    "overhead_share",
+    "memory_share",
+    "compute_share",
+    "gap",
+    "beyond",
+    "apart",
+]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Estimate:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimator:
+class Estimator(TableFit):
     """Laws and their corrections for one table. `kernelscale.fit` and `Estimator.load` make one.
 
     Attributes:
@@ -77,23 +77,10 @@ class Estimator:
         notes: What the fit left out, combined or assumed.
     """
 
-    kernels: tuple[KernelModel, ...]
-    intervals: Intervals | None
-    stack: Mapping[str, str]
-    checksum: str
-    other_columns: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    _choices: dict[Any, Choice] = field(default_factory=dict, init=False)
-
     @property
-    def family(self) -> Family:
-        """The kind of kernel."""
-        return self.kernels[0].layout.family
-
-    @property
-    def device(self) -> Device | None:
-        """The GPU's peaks, if they are known."""
-        return find_device(self.stack.get("device", ""))
+    def warnings(self) -> tuple[str, ...]:
+        """The notes that a fit warns of."""
+        return to_warn_of(self.notes)
 
     def estimate(self, *, level: float = 0.9, **shape: Any) -> Estimate:
         """Estimate one shape, given by the table's column names, with an interval of this `level`.
@@ -104,17 +91,15 @@ class Estimator:
         'interpolated'
         """
         check_level(level)
-        answer = self._answer_one(shape)[0]
-        latency_ms, measured_ms = float(answer.latency_ms), float(answer.measured_ms)
-        stretch = float(self._stretch(answer, level))
-        shares = [answer.overhead_share, answer.memory_share, answer.compute_share]
+        answer, *_ = self._answer_one(shape)
+        low_ms, high_ms = self._ends_ms(answer, level)
         return Estimate(
-            latency_ms,
-            latency_ms / stretch,
-            latency_ms * stretch,
-            None if math.isnan(measured_ms) else measured_ms,
-            BASES[answer.basis],
-            BOUNDS[shares.index(max(shares))],
+            latency_ms=float(answer.latency_ms),
+            low_ms=float(low_ms),
+            high_ms=float(high_ms),
+            measured_ms=None if math.isnan(answer.measured_ms) else float(answer.measured_ms),
+            basis=BASES[answer.basis],
+            bound=BOUNDS[answer.bound],
         )
 
     def predict(self, shapes: pd.DataFrame, *, level: float = 0.9, warn: bool = True) -> pd.DataFrame:
@@ -129,27 +114,23 @@ class Estimator:
         """
         check_level(level)
         self._check_frame(shapes)
-        times_ms, codes = np.empty((4, len(shapes))), np.empty((2, len(shapes)), np.int8)
+        times_ms = np.empty((4, len(shapes)))
+        basis = np.empty(len(shapes), np.int8)
+        bound = np.empty(len(shapes), np.int8)
         for rows, answer in self._answers(shapes):
-            stretch, latency_ms = self._stretch(answer, level), answer.latency_ms
-            times_ms[:, rows] = latency_ms, latency_ms / stretch, latency_ms * stretch, answer.measured_ms
-            shares = [answer.overhead_share, answer.memory_share, answer.compute_share]
-            codes[:, rows] = answer.basis, np.argmax(shares, axis=0)
-        *_, extrapolated, transferred = np.bincount(codes[0], minlength=len(BASES))
-        if warn and extrapolated + transferred:
-            warnings.warn(
+            times_ms[:, rows] = answer.latency_ms, *self._ends_ms(answer, level), answer.measured_ms
+            basis[rows] = answer.basis
+            bound[rows] = answer.bound
+        extrapolated, transferred = np.bincount(basis, minlength=len(BASES))[Basis.EXTRAPOLATED :]
+        if warn and (extrapolated or transferred):
+            give_warning(
                 f"Of {len(shapes):,} shapes, {extrapolated:,} are extrapolated and {transferred:,} "
-                "transferred from other architectures or splits. The basis column says which.",
-                KernelscaleWarning,
-                stacklevel=2,
+                "transferred from other architectures or splits. The basis column says which."
             )
-        columns: dict[str, Any] = dict(
-            zip(("latency_ms", "low_ms", "high_ms", "measured_ms"), times_ms, strict=True)
-        )
-        columns |= {
-            "basis": pd.Index(BASES).array.take(codes[0]),
-            "bound": pd.Index(BOUNDS).array.take(codes[1]),
-        }
+        names = ["latency_ms", "low_ms", "high_ms", "measured_ms"]
+        columns: dict[str, Any] = dict(zip(names, times_ms, strict=True))
+        columns["basis"] = pd.Index(BASES).array.take(basis)
+        columns["bound"] = pd.Index(BOUNDS).array.take(bound)
         return pd.DataFrame(columns, index=shapes.index, copy=False)
 
     def details(self, shapes: pd.DataFrame) -> pd.DataFrame:
@@ -164,11 +145,10 @@ class Estimator:
         ['latency_ms', 'law_ms', 'overhead_share', 'memory_share', 'compute_share', 'gap', 'beyond', 'apart']
         """
         self._check_frame(shapes)
-        names = [*Answer._fields[:5], "gap", "beyond", "apart"]
-        found = np.empty((len(names), len(shapes)))
+        values = np.empty((len(_DETAILS), len(shapes)))
         for rows, answer in self._answers(shapes):
-            found[:, rows] = [getattr(answer, name) for name in names]
-        return pd.DataFrame(found.T, index=shapes.index, columns=names)
+            values[:, rows] = [getattr(answer, name) for name in _DETAILS]
+        return pd.DataFrame(values.T, index=shapes.index, columns=_DETAILS)
 
     def explain(self, **shape: Any) -> pd.DataFrame:
         """Work the law for one shape: each term's count, its time alone, and its part of the total.
@@ -180,41 +160,29 @@ class Estimator:
         'token_traffic'
         """
         _, kernel, condition, numbers = self._answer_one(shape)
-        law, counts = kernel.law, self.family.counts(kernel.layout.shape(condition, numbers))
-        rows = [
-            (
-                term.name,
-                term.bound,
-                term.formula,
-                float(counts[term.name]),
-                term.unit,
-                price_ms * counts[term.name],
-                part_ms,
-            )
-            for term, price_ms, part_ms in zip(
-                law.terms, law.prices_ms, law.contributions_ms(counts), strict=True
-            )
-        ]
-        return pd.DataFrame(
-            rows, columns=["term", "bound", "formula", "count", "unit", "alone_ms", "contribution_ms"]
+        law = kernel.law
+        counts = self.family.counts(kernel.layout.shape(condition, numbers))
+        count = np.array([counts[term.name] for term in law.terms], float)
+        terms = pd.DataFrame(law.terms).rename(columns={"name": "term"})
+        return terms[["term", "bound", "formula"]].assign(
+            count=count,
+            unit=terms.unit,
+            alone_ms=count * law.coefficients_ms,
+            contribution_ms=law.contributions_ms(counts),
         )
 
-    def summary(self) -> "Summary":
+    def summary(self) -> Summary:
         """The law: its formula, its coefficients with units and errors, and the range that was measured.
 
         >>> import kernelscale as ks
         >>> ks.cached_fit("mla_bmm").summary().coefficients.unit.unique().tolist()
         ['µs', 'TB/s', 'TFLOP/s']
         """
-        from kernelscale.summary import summarise
-
         return summarise(self)
 
     def save(self, path: PathLike) -> None:
         """Write the estimator as versioned JSON. An interrupted write leaves an older file intact."""
-        from kernelscale.saving import save
-
-        save(self, path)
+        saving.save(self, path)
 
     @staticmethod
     def load(path: PathLike) -> "Estimator":
@@ -226,9 +194,7 @@ class Estimator:
         ...     ks.Estimator.load(f"{folder}/bmm.json")
         <Estimator of mla_bmm on NVIDIA H200, TRTLLM, 1.2.0rc5: 848 measurements>
         """
-        from kernelscale.saving import read
-
-        return read(path)
+        return Estimator(**vars(saving.read(path)))
 
     def __repr__(self) -> str:
         rows = sum(len(kernel.support.size) for kernel in self.kernels)
@@ -239,16 +205,14 @@ class Estimator:
     def columns(self) -> frozenset[str]:
         """The names that a shape may carry."""
         family = self.family
-        shape = (*family.text_columns, *family.number_columns, *family.derived, *family.ignored)
+        shape = (*family.columns, *family.derived, *family.ignored)
         return frozenset((*shape, *self.other_columns, *_PROVENANCE))
 
     def _check_names(self, names: Iterable[Any]) -> None:
         if not self.columns.issuperset(names):
             wrong = next(name for name in names if name not in self.columns)
-            valid = self.family.text_columns + self.family.number_columns
-            raise KernelscaleError(
-                f"{wrong!r} is not a column of {self.family.name} shapes. {choices(wrong, valid)}"
-            )
+            way_out = choices(wrong, self.family.columns)
+            raise KernelscaleError(f"{wrong!r} is not a column of {self.family.name} shapes. {way_out}")
 
     def _check_frame(self, shapes: pd.DataFrame) -> None:
         if not isinstance(shapes, pd.DataFrame):
@@ -273,10 +237,14 @@ class Estimator:
                     f"Fit that {column}'s own table, or leave {column} out to get this table's answer."
                 )
 
+    @cached_property
+    def _choices(self) -> dict[Any, Choice]:
+        return {}
+
     def _choose(self, text: dict[str, Any]) -> Choice:
         key = tuple((column, str(value)) for column, value in text.items())
         if key not in self._choices:
-            self._choices[key] = choose(self.kernels, dict(key))
+            self._choices[key] = choose(self, dict(key))
         return self._choices[key]
 
     def _answer_one(self, shape: dict[str, Any]) -> tuple[Answer, KernelModel, int, dict[str, Number]]:
@@ -285,19 +253,16 @@ class Estimator:
             self._check_stack(column, [shape[column]])
         family = self.family
         choice = self._choose({column: shape[column] for column in family.text_columns if column in shape})
-        given: dict[str, Any] = {
-            column: as_number(column, shape[column]) for column in family.number_columns if column in shape
-        }
-        for column in family.derived.keys() & shape.keys() - given.keys():
-            value = shape[column]
-            given[column] = (
-                value if isinstance(value, str) and not value.isdigit() else as_number(column, value)
-            )
-        numbers = complete(family, choice.text | given, choice.usual)
+        given: dict[str, Any] = {}
+        for column, value in shape.items():
+            if column in family.number_columns:
+                given[column] = as_number(column, value)
+            elif column in family.derived:
+                is_text = isinstance(value, str) and not value.isdigit()
+                given[column] = value if is_text else as_number(column, value)
+        numbers = complete(family, choice.text | given, choice.defaults)
         answers = [(kernel.answer_one(choice.condition, numbers), kernel) for kernel in choice.kernels]
-        answer, kernel = (
-            answers[0] if len(answers) == 1 else min(answers, key=lambda pair: _remoteness(pair[0]))
-        )
+        answer, kernel = min(answers, key=lambda pair: _remoteness(pair[0])) if answers[1:] else answers[0]
         return answer, kernel, choice.condition, numbers
 
     def _answers(self, shapes: pd.DataFrame) -> Iterator[tuple[Array, Answer]]:
@@ -306,8 +271,10 @@ class Estimator:
         text_columns = [column for column in family.text_columns if column in shapes]
         for start in range(0, len(shapes), _CHUNK_ROWS):
             chunk = shapes.iloc[start : start + _CHUNK_ROWS]
-            given = {column: as_numbers(chunk[column]) for column in family.number_columns if column in chunk}
-            given |= {c: chunk[c].to_numpy() for c in family.derived if c in chunk and c not in given}
+            given = {column: chunk[column].to_numpy() for column in family.derived if column in chunk}
+            given |= {
+                column: as_numbers(chunk[column]) for column in family.number_columns if column in chunk
+            }
             group, first = number_rows([chunk[column].array for column in text_columns], len(chunk))
             for number, row in enumerate(first):
                 try:
@@ -316,14 +283,17 @@ class Estimator:
                     raise KernelscaleError(f"Row {chunk.index[row]}: {error}") from None
                 rows = np.flatnonzero(group == number)
                 part = choice.text | {column: values[rows] for column, values in given.items()}
-                numbers = complete(family, part, choice.usual, chunk.index[rows])
+                numbers = complete(family, part, choice.defaults, chunk.index[rows])
                 best, *others = (kernel.answer(choice.condition, numbers) for kernel in choice.kernels)
                 for other in others:
                     best = np.where(_remoteness(Answer(*other)) < _remoteness(Answer(*best)), other, best)
                 yield start + rows, Answer.from_rows(best)
 
-    def _stretch(self, answer: Answer, level: float) -> Number:
-        return self.intervals.stretch(answer, level) if self.intervals else np.nan * answer.latency_ms
+    def _ends_ms(self, answer: Answer, level: float) -> tuple[Number, Number]:
+        if self.intervals is None:
+            unknown = np.nan * answer.latency_ms
+            return unknown, unknown
+        return self.intervals.ends_ms(answer, level)
 
 
 def _remoteness(answer: Answer) -> Number:

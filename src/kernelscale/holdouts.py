@@ -8,7 +8,6 @@
 All dtype and backend variants of a shape fall on the same side, so none gives away its twin.
 """
 
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -16,9 +15,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale.errors import KernelscaleError, KernelscaleWarning, choices
-from kernelscale.kernels import recognise
-from kernelscale.measurements import is_usable, work
+from kernelscale.checks import check_whole
+from kernelscale.errors import KernelscaleError, choices, warn
+from kernelscale.kernels import Family, recognise
+from kernelscale.kernels.base import Array
+from kernelscale.labels import select
+from kernelscale.measurements import STACK_COLUMNS, is_usable, read_measurements, work
 from kernelscale.tables import Source, load
 
 HOLDOUTS = ("gaps", "sparse", "beyond", "unseen")
@@ -38,10 +40,12 @@ def holdouts(table: pd.DataFrame, seed: int = 0) -> dict[str, list[Any]]:
     >>> {name: len(folds) for name, folds in holdouts(load("mla_decode")).items()}
     {'gaps': 1, 'sparse': 1, 'beyond': 1, 'unseen': 4}
     """
-    family, size = recognise(table), work(table)["size"].reset_index(drop=True)
+    family = recognise(table)
+    size = work(table)["size"].reset_index(drop=True)
     kernel = [table[c].to_numpy() for c in ("op_name", "kernel_source") if c in table] or np.zeros(len(table))
     by_kernel = size.groupby(kernel, dropna=False)
-    rank, largest = by_kernel.rank(method="dense"), by_kernel.transform("max")
+    rank = by_kernel.rank(method="dense")
+    largest = by_kernel.transform("max")
     columns = [column for column in dict.fromkeys(_SHAPE_COLUMNS + family.dimensions) if column in table]
     shape = table.groupby(columns).ngroup().to_numpy()
     kept = np.random.default_rng(seed).random(shape.max() + 1) < 0.1
@@ -54,12 +58,16 @@ def holdouts(table: pd.DataFrame, seed: int = 0) -> dict[str, list[Any]]:
     }
 
 
-def fit_and_predict(train: pd.DataFrame, shapes: pd.DataFrame, **options: Any) -> pd.DataFrame:
+def fit_and_predict(
+    train: pd.DataFrame, shapes: pd.DataFrame, *, correction: bool = True, calibrate: bool = True, **only: Any
+) -> pd.DataFrame:
     """The package's own method: `fit` with these options, then `predict` and `details`."""
-    from kernelscale.fitting import fit
+    from kernelscale.fitting import fit_measurements
 
-    model = fit(train, **options)
-    return model.predict(shapes, warn=False).join(model.details(shapes).drop(columns="latency_ms"))
+    measurements = read_measurements(train, only.pop("family", None), only)
+    estimator = fit_measurements(measurements, correction=correction, calibrate=calibrate)
+    shapes = shapes.filter(estimator.family.columns)
+    return estimator.predict(shapes, warn=False).join(estimator.details(shapes).drop(columns="latency_ms"))
 
 
 def held_out(
@@ -81,16 +89,33 @@ def held_out(
     >>> bool(held_out("mla_bmm", "beyond", calibrate=False).error.abs().median() < 0.1)
     True
     """
+    frame = load(table, family=options.pop("family", None))
+    warn(*_unused(method, options))
+    return predict_hidden(frame, holdout, method=method, seed=seed, max_folds=max_folds, **options)
+
+
+def predict_hidden(
+    table: pd.DataFrame,
+    holdout: str,
+    *,
+    method: Method | None = None,
+    seed: int = 0,
+    max_folds: int | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """`held_out` for a table that is loaded already. It gives no warning."""
     if holdout not in HOLDOUTS:
         raise KernelscaleError(f"There is no hold-out {holdout!r}. {choices(holdout, HOLDOUTS)}")
-    if max_folds is not None and not (isinstance(max_folds, int | np.integer) and max_folds > 0):
-        raise KernelscaleError(f"max_folds={max_folds!r} is not a count. Use 1 or more, or None for all.")
-    frame = load(table, family=options.pop("family", None))
-    family, frame = recognise(frame), frame[is_usable(frame)]
-    predict: Method = method or partial(fit_and_predict, **options)
-    index, frame = frame.index, frame.reset_index(drop=True)
+    if max_folds is not None:
+        max_folds = check_whole("max_folds", max_folds)
+    family = recognise(table)
+    # A fit cannot answer for the kernels or stacks that its options leave out, so they are not scored.
+    chosen = options.keys() & {*family.text_columns, *STACK_COLUMNS}
+    table = select(table[is_usable(table)], {} if method else {column: options[column] for column in chosen})
+    frame = table.reset_index(drop=True)
     frame.attrs["family"] = family.name
-    folds, parts = holdouts(frame, seed)[holdout], []
+    folds = holdouts(frame, seed)[holdout]
+    parts = []
     for fold in sorted(np.random.default_rng(seed).permutation(len(folds))[:max_folds]):
         hidden = folds[fold]
         if hidden.all() or not hidden.any():
@@ -98,17 +123,34 @@ def held_out(
                 f"The {holdout} hold-out would hide {'every' if hidden.any() else 'no'} row of this table. "
                 "Measure more sizes and architectures, or use another hold-out."
             )
-        known = np.ones(len(frame), bool)
-        for columns in (family.labels, family.conditions):
-            if present := [column for column in columns if column in frame]:
-                group = frame.groupby(present, dropna=False).ngroup().to_numpy()
-                known &= np.isin(group, group[~hidden])
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", KernelscaleWarning)  # each fold would repeat the table's
-            answers = predict(frame[~hidden], frame[hidden & known].drop(columns="latency"))
-        parts.append(answers.reindex(frame.index[hidden]))
-    found = pd.concat(parts).assign(true_ms=lambda rows: frame.latency[rows.index])
-    return found.assign(error=found.latency_ms / found.true_ms - 1).set_axis(index[found.index])
+        parts.append(predict_fold(frame, hidden, method or partial(fit_and_predict, **options)))
+    answers = pd.concat(parts)
+    return answers.set_axis(table.index[answers.index])
+
+
+def predict_fold(table: pd.DataFrame, hidden: Array, method: Method = fit_and_predict) -> pd.DataFrame:
+    """A method's answers for the hidden rows of a table with distinct index labels, with their `error`."""
+    asked = table[hidden & _has_seen_labels(table, ~hidden, recognise(table))]
+    answers = method(table[~hidden], asked.drop(columns="latency")).reindex(table.index[hidden])
+    true_ms = table.latency[hidden]
+    return answers.assign(true_ms=true_ms, error=answers.latency_ms / true_ms - 1)
+
+
+def _unused(method: Method | None, options: Iterable[str]) -> list[str]:
+    names = sorted(options) if method else []
+    return [
+        f"{name} has no effect: it is an option of `fit`, and your method runs in its place."
+        for name in names
+    ]
+
+
+def _has_seen_labels(table: pd.DataFrame, seen: Array, family: Family) -> Array:
+    known = np.ones(len(table), bool)
+    for columns in (family.labels, family.conditions):
+        if present := [column for column in columns if column in table]:
+            group = table.groupby(present, dropna=False).ngroup().to_numpy()
+            known &= np.isin(group, group[seen])
+    return known
 
 
 def metrics(found: pd.DataFrame) -> dict[str, float]:
@@ -121,10 +163,10 @@ def metrics(found: pd.DataFrame) -> dict[str, float]:
     >>> float(metrics(found)["mean"])
     25.0
     """
-    answered = found.dropna(subset="latency_ms").reindex(
-        columns=["error", "true_ms", "latency_ms", "low_ms", "high_ms"]
-    )
-    error, bounded = answered.error.abs() * 100, answered.dropna(subset="low_ms")
+    columns = ["error", "true_ms", "latency_ms", "low_ms", "high_ms"]
+    answered = found.dropna(subset="latency_ms").reindex(columns=columns)
+    error = 100 * answered.error.abs()
+    bounded = answered.dropna(subset="low_ms")
     return {
         "rows": len(found),
         "answered": 100 * len(answered) / len(found),
@@ -143,6 +185,7 @@ def score(table: Source, names: Iterable[str] = HOLDOUTS, **options: Any) -> pd.
     ['rows', 'answered', 'mean', 'median', 'p90', 'coverage', 'width']
     """
     frame = load(table, family=options.pop("family", None))
+    warn(*_unused(options.get("method"), options.keys() - {"method", "seed", "max_folds"}))
     names = [names] if isinstance(names, str) else names
-    scores = {name: metrics(held_out(frame, name, **options)) for name in names}
+    scores = {name: metrics(predict_hidden(frame, name, **options)) for name in names}
     return pd.DataFrame.from_dict(scores, orient="index").rename_axis("holdout")

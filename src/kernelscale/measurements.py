@@ -1,27 +1,29 @@
 """From a table as it was loaded to rows that can be fitted: one stack, valid latencies, each shape once."""
 
 import hashlib
-import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kernelscale.dtypes import canonical, known_precision
-from kernelscale.errors import KernelscaleError, KernelscaleWarning, choices
+from kernelscale.devices import Device, find_device
+from kernelscale.dtypes import known_precision
+from kernelscale.errors import KernelscaleError, warn
 from kernelscale.kernels import Family, Shape, recognise
+from kernelscale.kernels.base import Array
+from kernelscale.labels import UNSPECIFIED, select
 from kernelscale.shapes import as_numbers, complete
-from kernelscale.tables import Source, load
+from kernelscale.tables import Source, Table, load, read_table
 
 STACK_COLUMNS = ("device", "framework", "version")
-UNSPECIFIED = "unspecified"  # stands for a label whose column a hand-made table lacks
+_LEFT_OUT = "rows without a positive latency were left out."
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """A table ready to fit.
+    """A table ready to fit. Internal functions pass these on, and only public ones give their warnings.
 
     Attributes:
         family: The kind of kernel.
@@ -29,6 +31,7 @@ class Measurements:
         stack: The GPU, framework and version, as far as the table names them.
         other_columns: The table's remaining columns, which a shape may carry.
         notes: What was left out, combined or assumed.
+        reading: The reader's warning, if it had one.
     """
 
     family: Family
@@ -36,13 +39,39 @@ class Measurements:
     stack: dict[str, str]
     other_columns: tuple[str, ...]
     notes: tuple[str, ...]
+    reading: tuple[str, ...] = ()
+
+    @property
+    def device(self) -> Device | None:
+        """The GPU's peaks, if they are known."""
+        return find_device(self.stack.get("device", ""))
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The rows with their stack, as `load` would give them."""
+        table = self.rows.assign(**self.stack)
+        table.attrs["family"] = self.family.name
+        return table
 
     @property
     def checksum(self) -> str:
         """The SHA-256 of the rows, whatever their order or file format was."""
-        return hashlib.sha256(
-            pd.util.hash_pandas_object(self.rows, index=False).to_numpy().tobytes()
-        ).hexdigest()
+        hashes = pd.util.hash_pandas_object(self.rows, index=False)
+        return hashlib.sha256(hashes.to_numpy().tobytes()).hexdigest()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """What a public function warns of."""
+        return (*self.reading, *to_warn_of(self.notes))
+
+    def with_rows(self, rows: pd.DataFrame) -> "Measurements":
+        """Other rows of the same family and stack, each shape once."""
+        return replace(self, rows=rows)
+
+
+def to_warn_of(notes: tuple[str, ...]) -> tuple[str, ...]:
+    """All notes but the count of invalid rows, whose lines the reader's warning names."""
+    return tuple(note for note in notes if not note.endswith(_LEFT_OUT))
 
 
 def prepare(table: Source, family: str | None = None, **only: Any) -> Measurements:
@@ -52,46 +81,39 @@ def prepare(table: Source, family: str | None = None, **only: Any) -> Measuremen
     >>> len(ready.rows), ready.stack["device"]
     (424, 'NVIDIA H200')
     """
-    frame = load(table, family=family)
-    kind = recognise(frame, family)
-    frame = select(frame, only)
-    stack, usable = stack_of(frame), is_usable(frame)
-    notes = [] if usable.all() else [f"{(~usable).sum():,} rows without a positive latency were left out."]
+    measurements = read_measurements(table, family, only)
+    warn(*measurements.warnings)
+    return measurements
+
+
+def read_measurements(
+    source: Source, family: str | None = None, only: Mapping[str, Any] | None = None
+) -> Measurements:
+    """`prepare`, without giving the warnings."""
+    return check_measurements(read_table(source, family=family), only)
+
+
+def check_measurements(table: Table, only: Mapping[str, Any] | None = None) -> Measurements:
+    """`read_measurements` for a table that was read already."""
+    family = table.family
+    frame = select(table.frame, only or {})
+    stack = stack_of(frame)
+    usable = is_usable(frame)
+    notes = [] if usable.all() else [f"{(~usable).sum():,} {_LEFT_OUT}"]
     frame = frame[usable]
-    rows = shape_columns(frame, kind).assign(latency=frame.latency.to_numpy(float))
-    repeats = rows.groupby(list(kind.text_columns + kind.number_columns)).latency
+    rows = shape_columns(frame, family).assign(latency=frame.latency.to_numpy(float))
+    repeats = rows.groupby(list(family.columns)).latency
     combined = repeats.median().reset_index()
-    combined.attrs["family"] = kind.name  # the labels that were filled in would not tell
-    remarks = _unfamiliar_dtypes(combined, kind)
+    combined.attrs["family"] = family.name  # the labels that were filled in would not tell
+    notes += _unfamiliar_dtypes(combined, family)
     if len(combined) < len(rows):
         ratios = (repeats.max() / repeats.min())[repeats.size() > 1]
-        remarks.append(
+        notes.append(
             f"{len(ratios):,} shapes are measured more than once, up to {ratios.max():.2f} times apart. "
             "Each counts once, at its median; `audit` lists the rows that conflict."
         )
-    for remark in remarks:
-        warnings.warn(remark, KernelscaleWarning, stacklevel=3)
     others = tuple(str(column) for column in frame.columns if column not in combined)
-    return Measurements(kind, combined, stack, others, (*notes, *remarks))
-
-
-def select(table: pd.DataFrame, only: Mapping[str, Any]) -> pd.DataFrame:
-    """The rows in which each named column has the given value, or one of a list of values.
-
-    >>> len(select(load("mla_bmm"), {"num_heads": [8, 16], "op_name": "mla_gen_pre"}))
-    100
-    """
-    for column, wanted in only.items():
-        if column not in table:
-            raise KernelscaleError(f"The table has no column {column!r}. {choices(column, table.columns)}")
-        present, kept = table[column].drop_duplicates().tolist(), []
-        for value in wanted if isinstance(wanted, list | tuple | set) else [wanted]:
-            matching = [one for one in present if canonical(str(one)) == canonical(str(value))]
-            if not matching:
-                raise KernelscaleError(f"No row has {column}={value!r}. {choices(value, present[:40])}")
-            kept += matching
-        table = table[table[column].isin(kept)]
-    return table
+    return Measurements(family, combined, stack, others, tuple(notes), table.warnings)
 
 
 def stack_of(table: pd.DataFrame) -> dict[str, str]:
@@ -122,11 +144,9 @@ def is_usable(table: pd.DataFrame) -> Any:
 
 def shape_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
     """The family's columns, checked, with defaults for absent labels and settings. Keeps the index."""
-    text = {
-        c: table[c].fillna(UNSPECIFIED).astype(str) if c in table else UNSPECIFIED
-        for c in family.text_columns
-    }
-    shapes = pd.DataFrame(text, index=table.index)
+    shapes = pd.DataFrame(dict.fromkeys(family.text_columns, UNSPECIFIED), index=table.index)
+    for column in (column for column in family.text_columns if column in table):
+        shapes[column] = table[column].fillna(UNSPECIFIED).astype(str)
     given = {column: as_numbers(table[column]) for column in family.number_columns if column in table}
     numbers = {column: np.empty(len(table), np.int64) for column in family.number_columns}
     for labels, rows in _text_groups(shapes, family):
@@ -143,6 +163,22 @@ def each_kernel(shapes: pd.DataFrame, family: Family) -> Iterator[tuple[Shape, A
         yield Shape(**labels, **{column: values[rows] for column, values in numbers.items()}), rows
 
 
+def number_curves(shapes: pd.DataFrame, family: Family, *, by_labels: bool = False) -> Array:
+    """Number the curves of what `shape_columns` returns, in the order of the columns' values.
+
+    Unless `by_labels` is set, a curve holds all its dtypes and backends, since those tend to move together.
+
+    >>> rows = prepare("mamba2", phase="generation").rows  # its decode curves run along the batch
+    >>> int(number_curves(rows, recognise(rows)).max()) + 1
+    4
+    """
+    columns = list(family.columns if by_labels else family.number_columns)
+    fixed = shapes[columns].reset_index(drop=True)
+    for shape, rows in each_kernel(shapes, family):
+        fixed.loc[rows, list(family.swept_columns(shape))] = -1
+    return fixed.groupby(columns).ngroup().to_numpy()
+
+
 def work(table: Source, family: str | None = None) -> pd.DataFrame:
     """Each row's `size` along its curve, and its `flops` and `bytes` from first principles.
 
@@ -150,11 +186,12 @@ def work(table: Source, family: str | None = None) -> pd.DataFrame:
     {'size': 1.0, 'flops': 131072.0, 'bytes': 132352.0}
     """
     frame = table if isinstance(table, pd.DataFrame) else load(table, family=family)
-    kind, found = recognise(frame, family), np.empty((3, len(frame)))
+    kind = recognise(frame, family)
+    counted = np.empty((3, len(frame)))
     for shape, rows in each_kernel(shape_columns(frame, kind), kind):
-        for column, values in zip(found, (kind.size_of(shape), *kind.work(shape)), strict=True):
+        for column, values in zip(counted, (kind.size_of(shape), *kind.work(shape)), strict=True):
             column[rows] = values
-    return pd.DataFrame(found.T, index=frame.index, columns=["size", "flops", "bytes"])
+    return pd.DataFrame(counted.T, index=frame.index, columns=["size", "flops", "bytes"])
 
 
 def _text_groups(shapes: pd.DataFrame, family: Family) -> Iterator[tuple[dict[str, Any], Any]]:

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from kernelscale._fit.gp import Layer
+from kernelscale._fit.intervals import Intervals
+from kernelscale._fit.kernel import KernelModel
+from kernelscale._fit.law import Law
+from kernelscale._fit.layout import Layout
+from kernelscale._fit.support import Support
+from kernelscale._fit.table import TableFit
 from kernelscale.errors import KernelscaleError
-from kernelscale.estimator import Estimator
 from kernelscale.files import PathLike, replacing
 from kernelscale.kernels import Family, Term, find_family
-from kernelscale.model.correction import Array, Layer
-from kernelscale.model.curves import Layout
-from kernelscale.model.intervals import Intervals
-from kernelscale.model.kernel import KernelModel
-from kernelscale.model.law import Law
-from kernelscale.model.support import Support
+from kernelscale.kernels.base import Array
 
 FORMAT = "kernelscale estimator"
 FORMAT_VERSION = 1
@@ -26,7 +27,7 @@ _SUPPORT = ("models", "batches", "coordinates", "curve", "size", "latency_ms")
 Json = dict[str, Any]
 
 
-def save(estimator: Estimator, path: PathLike) -> None:
+def save(estimator: TableFit, path: PathLike) -> None:
     """Write an estimator atomically."""
     intervals = estimator.intervals
     content = {
@@ -36,7 +37,8 @@ def save(estimator: Estimator, path: PathLike) -> None:
         "other_columns": estimator.other_columns,
         "notes": estimator.notes,
         "conditions": estimator.kernels[0].layout.conditions,
-        "intervals": intervals and {"prices": intervals.prices, "multiples": _pack(intervals.multiples)},
+        "intervals": intervals
+        and {"prices": intervals.coefficients, "multiples": _pack(intervals.quantiles)},
         "kernels": [_kernel_as_json(kernel) for kernel in estimator.kernels],
     }
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, "sha256": _digest(content), **content}
@@ -44,7 +46,7 @@ def save(estimator: Estimator, path: PathLike) -> None:
         draft.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read(path: PathLike) -> Estimator:
+def read(path: PathLike) -> TableFit:
     """Read an estimator, refusing a file that is damaged or from a newer release."""
     try:
         document = json.loads(Path(path).expanduser().read_bytes())
@@ -64,7 +66,7 @@ def read(path: PathLike) -> Estimator:
         raise _damaged(path, "its content does not match its checksum")
     family, intervals = find_family(document["family"]), document["intervals"]
     conditions = [tuple(values) for values in document["conditions"]]
-    return Estimator(
+    return TableFit(
         tuple(_kernel_from_json(kernel, family, conditions) for kernel in document["kernels"]),
         intervals and Intervals(tuple(intervals["prices"]), _unpack(intervals["multiples"])),
         document["stack"],
@@ -86,7 +88,7 @@ def _kernel_as_json(kernel: KernelModel) -> Json:
         "labels": dict(kernel.layout.labels),
         "law": {
             "terms": [term._asdict() for term in law.terms],
-            "prices_ms": law.prices_ms,
+            "prices_ms": law.coefficients_ms,
             "sharpness": law.sharpness,
             "relative_errors": [error if np.isfinite(error) else None for error in law.relative_errors],
             "median_error": law.median_error,

@@ -2,31 +2,16 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from kernelscale.checks import as_number, is_whole, whole_range
 from kernelscale.errors import KernelscaleError
 from kernelscale.kernels.base import Family, Number, Shape
 
-LARGEST = 2.0**40  # far above any real dimension, and low enough that no count overflows
-
-
-def as_number(column: str, value: object) -> float:
-    """One value of a numeric column. Digits given as text count.
-
-    >>> as_number("topk", "8")
-    8.0
-    """
-    if type(value) is int and abs(value) < LARGEST:
-        return float(value)
-    if isinstance(value, Real | str) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            return float(value)
-    way_out = "For many shapes, use predict." if np.ndim(value) else "Give a whole number."  # type: ignore[arg-type]
-    raise KernelscaleError(f"{column}={value!r:.60} is not a number. {way_out}")
+Rows: TypeAlias = "pd.Index[Any] | None"  # the labels of many shapes, or None for one
 
 
 def as_numbers(values: "pd.Series[Any]") -> Number:
@@ -43,9 +28,9 @@ def as_numbers(values: "pd.Series[Any]") -> Number:
 
 
 def complete(
-    family: Family, given: Mapping[str, Any], usual: Mapping[str, float], rows: "pd.Index[Any] | None" = None
+    family: Family, given: Mapping[str, Any], defaults: Mapping[str, float], rows: Rows = None
 ) -> dict[str, Number]:
-    """Fill in the numbers that follow from others or from `usual`, and refuse what no kernel could run.
+    """Fill in the numbers that follow from others or from `defaults`, and refuse what no kernel could run.
 
     `given` holds labels as text and numbers as floats, or as arrays whose `rows` are named in messages.
 
@@ -56,19 +41,9 @@ def complete(
     """
     shape = Shape(**given)
     known = vars(shape)
-    _check_whole(family, shape, [c for c in family.number_columns if c in known], rows)
+    _check_whole(family, shape, [column for column in family.number_columns if column in known], rows)
     if missing := [column for column in family.number_columns if column not in known]:
-        for column in missing:
-            _derive(family, shape, column)
-        known.update({c: float(usual[c]) for c in missing if c not in known and c in usual})
-        for column in missing:
-            _derive(family, shape, column)
-        if lacking := [column for column in missing if column not in known]:
-            raise KernelscaleError(
-                f"The shape lacks {', '.join(lacking)}. The {family.name} family's columns are "
-                f"{', '.join(family.text_columns + family.number_columns)}; one may be left out only if the "
-                "table has a single value for it."
-            )
+        _fill_in(family, shape, missing, defaults)
         _check_whole(family, shape, missing, rows)
     for rule in family.rules:
         _require(rule.holds(shape), shape, rule.columns, rule.advice, rows)
@@ -81,31 +56,43 @@ def complete(
     return {column: np.broadcast_to(known[column], len(rows)) for column in family.number_columns}
 
 
-def _derive(family: Family, shape: Shape, column: str) -> None:
-    if column in family.derived and not hasattr(shape, column):
-        with suppress(AttributeError):  # what it follows from is missing too
-            setattr(shape, column, family.derived[column](shape))
+def _fill_in(family: Family, shape: Shape, missing: list[str], defaults: Mapping[str, float]) -> None:
+    """What follows from the given columns goes before a default, and the rest may follow from a default."""
+    known = vars(shape)
+    _derive(family, shape, missing)
+    known.update({c: float(defaults[c]) for c in missing if c not in known and c in defaults})
+    _derive(family, shape, missing)
+    if lacking := [column for column in missing if column not in known]:
+        raise KernelscaleError(
+            f"The shape lacks {', '.join(lacking)}. The {family.name} family's columns are "
+            f"{', '.join(family.columns)}; one may be left out only if the table has a single value for it."
+        )
 
 
-def _check_whole(family: Family, shape: Shape, columns: list[str], rows: "pd.Index[Any] | None") -> None:
+def _derive(family: Family, shape: Shape, columns: list[str]) -> None:
     for column in columns:
-        value, least = getattr(shape, column), int(column not in family.may_be_zero)
-        is_whole = value.is_integer() if isinstance(value, float) else np.floor(value) == value
-        holds = (value >= least) & (value <= LARGEST) & is_whole
+        if column in family.derived and not hasattr(shape, column):
+            with suppress(AttributeError):  # what it follows from is missing too
+                setattr(shape, column, family.derived[column](shape))
+
+
+def _check_whole(family: Family, shape: Shape, columns: list[str], rows: Rows) -> None:
+    for column in columns:
+        least = family.least(column)
+        holds = is_whole(getattr(shape, column), least)
         if holds is not True:
-            _require(holds, shape, (column,), f"use a whole number from {least} to 2^40", rows)
+            _require(holds, shape, (column,), f"use {whole_range(least)}", rows)
 
 
-def _require(
-    holds: Number, shape: Shape, columns: tuple[str, ...], advice: str, rows: "pd.Index[Any] | None"
-) -> None:
+def _require(holds: Number, shape: Shape, columns: tuple[str, ...], advice: str, rows: Rows) -> None:
     if holds is True or np.all(holds):
         return
-    broken = np.flatnonzero(~np.broadcast_to(holds, 1 if rows is None else len(rows)))
-    values = [getattr(shape, column) for column in columns]
-    values = [value[broken[0]] if np.ndim(value) else value for value in values]
-    shown = [repr(value) if isinstance(value, str) else f"{value:.15g}" for value in values]
-    what = " with ".join(f"{column}={value}" for column, value in zip(columns, shown, strict=True))
-    where = "" if rows is None else f"Row {rows[broken[0]]}: "
-    others = f" At least {len(broken) - 1:,} more rows have the same fault." if len(broken) > 1 else ""
-    raise KernelscaleError(f"{where}{what} cannot run: {advice}.{others}")
+    first, *others = np.flatnonzero(~np.broadcast_to(holds, 1 if rows is None else len(rows))).tolist()
+    words = []
+    for column in columns:
+        value = getattr(shape, column)
+        value = value[first] if np.ndim(value) else value
+        words.append(f"{column}={value!r}" if isinstance(value, str) else f"{column}={value:.15g}")
+    where = "" if rows is None else f"Row {rows[first]}: "
+    more = f" At least {len(others):,} more rows have the same fault." if others else ""
+    raise KernelscaleError(f"{where}{' with '.join(words)} cannot run: {advice}.{more}")

@@ -6,15 +6,12 @@ from textwrap import fill
 import numpy as np
 import pandas as pd
 
-from kernelscale.estimator import Estimator
+from kernelscale._fit.kernel import KernelModel
+from kernelscale._fit.law import Law
+from kernelscale._fit.table import TableFit
+from kernelscale.devices import RATE_UNITS
 from kernelscale.kernels.base import Term
-from kernelscale.measurements import UNSPECIFIED
-from kernelscale.model.kernel import KernelModel
-from kernelscale.model.law import Law
-from kernelscale.model.peaks import peaks_ms
-
-# A rate's unit, and its value at a price of one millisecond.
-_RATES = {"byte": ("TB/s", 1e-9), "FLOP": ("TFLOP/s", 1e-9), "link byte": ("GB/s", 1e-6)}
+from kernelscale.labels import UNSPECIFIED
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,46 +62,57 @@ class Summary:
         return "\n".join([*lines, *self.notes])
 
 
-def summarise(estimator: Estimator) -> Summary:
+def summarise(fit: TableFit) -> Summary:
     """Lay out an estimator's laws."""
-    family = estimator.family
-    varying = [c for c in family.labels if len({k.layout.labels[c] for k in estimator.kernels}) > 1]
+    family = fit.family
+    varying = [c for c in family.labels if len({kernel.layout.labels[c] for kernel in fit.kernels}) > 1]
     coefficients, kernels, ranges = [], [], []
-    for kernel in estimator.kernels:
+    for kernel in fit.kernels:
         labels, law = kernel.layout.labels, kernel.law
-        named = [column for column in family.labels if labels[column] != UNSPECIFIED]
-        name = {"kernel": ", ".join(labels[c] for c in varying or named) or family.name, **labels}
-        peaks = peaks_ms(kernel.layout, estimator.device)
-        coefficients += [
-            name | _coefficient(term, price_ms, error, peaks.get(term.name, np.nan))
-            for term, price_ms, error in zip(law.terms, law.prices_ms, law.relative_errors[:-1], strict=True)
-        ]
-        fit = {"rows": len(kernel.support.size), "median_error": law.median_error}
-        kernels.append(name | {"formula": formula(law), "sharpness": law.sharpness, **fit})
-        ranges += [{"kernel": name["kernel"], **row} for row in _ranges(kernel)]
-    title = f"Scaling law: {family.title}" + "".join(f", {value}" for value in estimator.stack.values())
-    tables = (pd.DataFrame(rows) for rows in (coefficients, kernels, ranges))
-    return Summary(title, family.symbols, next(tables), next(tables), next(tables), estimator.notes)
+        named = varying or [column for column in family.labels if labels[column] != UNSPECIFIED]
+        name = ", ".join(labels[column] for column in named) or family.name
+        about = {"kernel": name, **labels}
+        peaks_ms = kernel.layout.peaks_ms(fit.device)
+        for term, unit_ms, error in zip(
+            law.terms, law.coefficients_ms, law.relative_errors[:-1], strict=True
+        ):
+            coefficients.append(about | _coefficient(term, unit_ms, error, peaks_ms.get(term.name, np.nan)))
+        quality = {"rows": len(kernel.support.size), "median_error": law.median_error}
+        kernels.append(about | {"formula": formula(law), "sharpness": law.sharpness, **quality})
+        ranges += [{"kernel": name, **row} for row in _ranges(kernel)]
+    return Summary(
+        title=", ".join([f"Scaling law: {family.title}", *fit.stack.values()]),
+        symbols=family.symbols,
+        coefficients=pd.DataFrame(coefficients),
+        kernels=pd.DataFrame(kernels),
+        ranges=pd.DataFrame(ranges),
+        notes=fit.notes,
+    )
 
 
 def formula(law: Law) -> str:
     """A law in the names of its terms."""
     parts = [term.name for term in law.terms if not term.roofline]
+    sharpness = ""
     for sides in law.rooflines:
         sums = [" + ".join(law.terms[i].name for i in side) for side in sides]
-        parts.append(f"roofline({', '.join(sums)})" if len(sums) > 1 else sums[0])
-    return " + ".join(parts) + (
-        f", p = {law.sharpness:.2f}" if any(len(s) > 1 for s in law.rooflines) else ""
-    )
+        if len(sums) == 1:
+            parts += sums
+        else:
+            parts.append(f"roofline({', '.join(sums)})")
+            sharpness = f", p = {law.sharpness:.2f}"
+    return " + ".join(parts) + sharpness
 
 
-def _coefficient(term: Term, price_ms: float, relative_error: float, peak_ms: float) -> dict[str, object]:
-    if term.unit in _RATES:
-        unit, scale = _RATES[term.unit]
-        value, peak = scale / price_ms, scale / peak_ms
+def _coefficient(term: Term, unit_ms: float, relative_error: float, peak_ms: float) -> dict[str, object]:
+    peak = np.nan
+    if term.unit in RATE_UNITS:
+        unit, scale = RATE_UNITS[term.unit]
+        value = scale / unit_ms
+        peak = scale / peak_ms
     else:
         unit, scale = ("µs", 1e3) if term.unit == "call" else (f"ns/{term.unit}", 1e6)
-        value, peak = price_ms * scale, np.nan
+        value = unit_ms * scale
     # Past a factor of about seven either way, a symmetric error would only mislead.
     error = value * relative_error if relative_error < 2 else np.inf
     described = {"term": term.name, "bound": term.bound, "count": term.formula}
@@ -112,9 +120,8 @@ def _coefficient(term: Term, price_ms: float, relative_error: float, peak_ms: fl
 
 
 def _ranges(kernel: KernelModel) -> list[dict[str, object]]:
-    support = kernel.support
     names = [" + ".join(kernel.layout.swept), *kernel.layout.fixed]
-    columns = [support.size, *support.models.T[1:], *support.batches.T]
+    columns = [kernel.support.size, *kernel.support.fixed.T]
     return [
         {"column": name, "smallest": int(values.min()), "largest": int(values.max())}
         for name, values in zip(names, columns, strict=True)

@@ -4,7 +4,7 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.analysis.audit import examine
-from kernelscale.analysis.audit.planting import planted_errors
+from kernelscale.experiments.planting import planted_errors
 from kernelscale.kernels import FAMILIES
 from kernelscale.tables import BUNDLED
 

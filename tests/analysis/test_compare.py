@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.analysis.compare_changes import mean_ratio
+from kernelscale.analysis.compare.changes import mean_ratio
 
 
 def remeasured(table, factor=1.0, seed=0):

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.analysis import plan_search
-from kernelscale.analysis.plan_candidates import candidates
-from kernelscale.analysis.plan_replay import replay
+from kernelscale.analysis.plan import search as plan_search
+from kernelscale.analysis.plan.candidates import candidates
+from kernelscale.experiments.plan_replay import replay
 from kernelscale.kernels import FAMILIES
 from kernelscale.tables import BUNDLED
 

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.analysis import transfer_trial
 from kernelscale.analysis.transfer import datasheet_ratio, transfer
 from kernelscale.devices import find_device
+from kernelscale.experiments import transfer_trial
 from kernelscale.measurements import prepare
 
 

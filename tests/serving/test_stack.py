@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.analysis.scorecard import published
+from kernelscale.cache import CachedFit
 from kernelscale.cli import main
+from kernelscale.experiments.scorecard import published
 from kernelscale.serving import calibration, stack
 from kernelscale.serving.step import fastest
 
@@ -129,7 +130,7 @@ def test_the_graphed_all_reduce_is_chosen():
 
 
 def test_a_table_that_timed_launches_is_replaced_and_says_so(monkeypatch):
-    monkeypatch.setattr(stack, "cached_fit", lambda _, **only: only)
+    monkeypatch.setattr(stack, "find_fit", lambda _, **only: CachedFit(only, ()))
     source = replace(stack.open_stack(**ON)).source("gemm", {"gemm_dtype": "fp8_block"})
     assert source.estimator["gemm_dtype"] == "fp8"
     assert "stand in" in source.stand_in

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.analysis.scorecard import published
+from kernelscale.experiments.scorecard import published
 from kernelscale.serving import calibration
 from kernelscale.serving.steady import Constants, choose_constants, steady_state
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale.dtypes import canonical
 from kernelscale.errors import KernelscaleError
 from kernelscale.kernels import Family, Shape
-from kernelscale.measurements import prepare, shape_columns
+from kernelscale.labels import rows_like
+from kernelscale.measurements import Measurements, number_curves, prepare, read_measurements, shape_columns
 from kernelscale.tables import Source
 
 
@@ -50,16 +50,20 @@ def fit_power_law(table: Source, *, family: str | None = None, **only: Any) -> P
     >>> law.exponents[["column", "exponent"]].round(1).to_numpy().tolist()
     [['num_tokens', 0.2], ['num_heads', 0.3]]
     """
+    return _regress(prepare(table, family, **only))
+
+
+def _regress(ready: Measurements) -> PowerLaw:
     from statsmodels.regression.linear_model import OLS
 
-    ready = prepare(table, family, **only)
     text = list(ready.family.text_columns)
     varying = [column for column in text if ready.rows[column].nunique() > 1] or text
     exponents, kernels = [], []
     for values, rows in ready.rows.groupby(text):
         labels = dict(zip(text, map(str, values), strict=True))
         name = {"kernel": ", ".join(labels[column] for column in varying), **labels}
-        logs, kept = _logs(rows, ready.family).assign(constant=1.0), ["constant"]
+        logs = _logs(rows, ready.family).assign(constant=1.0)
+        kept = ["constant"]
         for column in ready.family.number_columns:
             if np.linalg.matrix_rank(logs[[*kept, column]].to_numpy()) > len(kept):
                 kept.append(column)
@@ -71,11 +75,11 @@ def fit_power_law(table: Source, *, family: str | None = None, **only: Any) -> P
         exponents += [
             name | {"column": c, "exponent": fitted.params[c], "standard_error": errors[c]} for c in kept[1:]
         ]
-        misses = np.abs(np.expm1(-fitted.resid))
+        relative_errors = np.abs(np.expm1(-fitted.resid))
         kernels.append(
             name
             | {"constant_ms": np.exp(fitted.params["constant"]), "rows": len(rows), "r_squared": r_squared}
-            | {"median_error": misses.median(), "worst_error": misses.max()}
+            | {"median_error": relative_errors.median(), "worst_error": relative_errors.max()}
         )
     columns = ["kernel", *text, "column", "exponent", "standard_error"]
     return PowerLaw(ready.family, pd.DataFrame(exponents, columns=columns), pd.DataFrame(kernels))
@@ -88,7 +92,7 @@ def power_law(train: pd.DataFrame, shapes: pd.DataFrame) -> pd.DataFrame:
     >>> bool(ks.held_out("mla_bmm", "gaps", method=power_law).error.abs().median() > 0.2)
     True
     """
-    return fit_power_law(train).predict(shapes)
+    return _regress(read_measurements(train)).predict(shapes)
 
 
 def interpolate(train: pd.DataFrame, shapes: pd.DataFrame) -> pd.DataFrame:
@@ -101,45 +105,46 @@ def interpolate(train: pd.DataFrame, shapes: pd.DataFrame) -> pd.DataFrame:
     >>> bool(ks.held_out("mla_bmm", "gaps", method=interpolate).error.abs().median() < 0.1)
     True
     """
-    ready = prepare(train)
+    ready = read_measurements(train)
     family = ready.family
     rows = shape_columns(shapes, family)
     latency_ms = np.empty(len(rows))
     for positions, known in _matches(rows, ready.rows, family):
         swept = list(family.swept_columns(Shape(**{c: known[c].iloc[0] for c in family.text_columns})))
         fixed = [column for column in family.number_columns if column not in swept]
-        curves = [curve for _, curve in known.groupby(fixed or np.zeros(len(known)))]
+        curves = [curve for _, curve in known.groupby(number_curves(known, family))]
         places = np.vstack([np.log(curve[fixed].iloc[0].to_numpy(float) + 0.5) for curve in curves])
         asked = rows.iloc[positions]
-        for group in asked.groupby(fixed or np.zeros(len(asked))).indices.values():
+        for group in asked.groupby(number_curves(asked, family)).indices.values():
             part = asked.iloc[group]
-            nearest = curves[
-                np.abs(places - np.log(part[fixed].iloc[0].to_numpy(float) + 0.5)).sum(axis=1).argmin()
-            ]
+            place = np.log(part[fixed].iloc[0].to_numpy(float) + 0.5)
+            nearest = curves[np.abs(places - place).sum(axis=1).argmin()]
             points = nearest.latency.groupby(nearest[swept].sum(axis=1).clip(lower=1)).median()
             latency_ms[positions[group]] = _read_off(points, part[swept].sum(axis=1).clip(lower=1))
     return pd.DataFrame({"latency_ms": latency_ms}, index=shapes.index)
 
 
 def _read_off(points: "pd.Series[float]", sizes: "pd.Series[int]") -> Any:
-    x, y, wanted = np.log(points.index.to_numpy(float)), np.log(points.to_numpy()), np.log(sizes.to_numpy())
+    x = np.log(points.index.to_numpy(float))
+    y = np.log(points.to_numpy())
+    wanted = np.log(sizes.to_numpy())
     slope = np.clip((y[-1] - y[-2]) / (x[-1] - x[-2]), 0, 2) if len(x) > 1 else 0
     return np.exp(np.interp(wanted, x, y) + slope * np.maximum(wanted - x[-1], 0))
 
 
 def _logs(rows: pd.DataFrame, family: Family) -> pd.DataFrame:
-    return pd.DataFrame({c: np.log(rows[c] + int(c in family.may_be_zero)) for c in family.number_columns})
+    return pd.DataFrame({c: np.log(rows[c] + (1 - family.least(c))) for c in family.number_columns})
 
 
 def _matches(rows: pd.DataFrame, known: pd.DataFrame, family: Family) -> list[tuple[Any, pd.DataFrame]]:
     """Each kernel's positions in `rows`, with the part of `known` that has the same labels."""
-    text, found = list(family.text_columns), []
-    spelt = known[text].map(canonical)
+    text = list(family.text_columns)
+    matches = []
     for positions in rows.groupby(text).indices.values():
-        labels = rows[text].iloc[positions[0]]
-        same = known[(spelt == labels.map(canonical)).all(axis=1)]
+        labels = {column: rows[column].iloc[positions[0]] for column in text}
+        same = rows_like(known, labels)
         if same.empty:
             asked = ", ".join(f"{column}={label!r}" for column, label in labels.items())
             raise KernelscaleError(f"No measurement has {asked}. Give every label as the table spells it.")
-        found.append((positions, same))
-    return found
+        matches.append((positions, same))
+    return matches

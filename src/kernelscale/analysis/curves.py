@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from kernelscale.checks import check_whole
 from kernelscale.dtypes import canonical
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.estimator import Estimator
 from kernelscale.kernels import Family, Shape, recognise
-from kernelscale.measurements import is_usable, select, shape_columns
+from kernelscale.labels import alike, find_label, select
+from kernelscale.measurements import is_usable, shape_columns
 
 
 class Nearest(NamedTuple):
@@ -49,13 +51,13 @@ def nearest_shape(table: pd.DataFrame, wanted: Mapping[str, Any], *, keep_size: 
     _check_rows(rows)
     changes: dict[str, tuple[Any, Any]] = {}
     for column in (column for column in family.text_columns if column in wanted):
-        present = {canonical(label): label for label in rows[column].value_counts().index}
-        asked = canonical(str(wanted[column]))
-        used = (get_close_matches(asked, present, n=1, cutoff=0.45) or list(present))[0]
-        if used != asked:
-            changes[column] = wanted[column], present[used]
-        rows = rows[rows[column] == present[used]]
-    numbers = _whole_numbers(family, wanted)
+        present = list(rows[column].value_counts().index)
+        label = find_label(wanted[column], present)
+        if label is None:
+            label = _nearest_label(str(wanted[column]), present)
+            changes[column] = wanted[column], label
+        rows = rows[rows[column] == label]
+    numbers = {c: check_whole(c, wanted[c], family.least(c)) for c in family.number_columns if c in wanted}
     along = _longest(rows, family)
     # Settle the model first, so that a near batch size never outweighs the right architecture.
     model_columns = [column for column in numbers if column not in (*family.sizes, along)]
@@ -133,8 +135,8 @@ def sweep(
 
     def at(points: Iterable[int]) -> pd.DataFrame:
         shapes = pd.DataFrame({along: list(points)}).assign(**fixed)
-        found = model.predict(shapes, level=level, warn=False)
-        return shapes[[along]].join(found).join(model.details(shapes).drop(columns="latency_ms"))
+        answers = model.predict(shapes, level=level, warn=False)
+        return shapes[[along]].join(answers).join(model.details(shapes).drop(columns="latency_ms"))
 
     if values is not None:
         return at(values)
@@ -149,10 +151,11 @@ def sweep(
 
 
 def _check_names(table: pd.DataFrame, family: Family, shape: Mapping[str, Any]) -> None:
-    valid = family.text_columns + family.number_columns
     for column in shape:
-        if column not in (*valid, *family.derived, *family.ignored, *table.columns):
-            raise KernelscaleError(f"{column!r} is not a column of this table. {choices(column, valid)}")
+        if column not in (*family.columns, *family.derived, *family.ignored, *table.columns):
+            raise KernelscaleError(
+                f"{column!r} is not a column of this table. {choices(column, family.columns)}"
+            )
 
 
 def _check_rows(rows: pd.DataFrame) -> None:
@@ -166,14 +169,11 @@ def _checked(family: Family, along: str) -> str:
     return along
 
 
-def _whole_numbers(family: Family, wanted: Mapping[str, Any]) -> dict[str, int]:
-    numbers = {column: wanted[column] for column in family.number_columns if column in wanted}
-    for column, value in numbers.items():
-        least = int(column not in family.may_be_zero)
-        is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
-        if not is_number or value % 1 or value < least:
-            raise KernelscaleError(f"{column}={value!r} cannot run: use a whole number from {least} up.")
-    return {column: int(value) for column, value in numbers.items()}
+def _nearest_label(wanted: str, present: list[str]) -> str:
+    """The one that is spelt most like it, or else the first."""
+    spellings = {canonical(label): label for label in present}
+    close = get_close_matches(canonical(wanted), spellings, n=1, cutoff=0.45)
+    return spellings[close[0]] if close else present[0]
 
 
 def _longest(shapes: pd.DataFrame, family: Family) -> str:
@@ -184,7 +184,7 @@ def _longest(shapes: pd.DataFrame, family: Family) -> str:
 def _default_along(model: Estimator, shape: Mapping[str, Any]) -> str:
     for kernel in model.kernels:
         labels = kernel.layout.labels.items()
-        if all(canonical(str(shape.get(column, label))) == canonical(label) for column, label in labels):
+        if all(alike(shape.get(column, label), [label]) for column, label in labels):
             return max(
                 kernel.layout.swept,
                 key=lambda column: shape.get(column, np.inf if column in model.family.sizes else 0),
@@ -197,7 +197,7 @@ def _runnable(model: Estimator, fixed: Mapping[str, Any], along: str) -> list[in
     values: set[int] = set()
     for kernel in model.kernels:
         support, layout = kernel.support, kernel.layout
-        columns = dict(zip(layout.fixed, [*support.models.T[1:], *support.batches.T], strict=True))
+        columns = dict(zip(layout.fixed, support.fixed.T, strict=True))
         rest = sum(fixed.get(column, 0) for column in layout.swept)
         values.update(np.unique(columns.get(along, support.size - rest)).astype(int).tolist())
     runnable = []

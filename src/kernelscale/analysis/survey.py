@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,12 @@ from typing import Any
 import pandas as pd
 from joblib import Parallel, delayed
 
-from kernelscale.analysis.audit import CHECKS, examine
+from kernelscale.analysis.audit import CHECKS, Audit, examine_table
 from kernelscale.cache import code_version
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.errors import KernelscaleError
 from kernelscale.files import PathLike, replacing
-from kernelscale.holdouts import held_out, metrics
-from kernelscale.kernels import recognise
-from kernelscale.tables import checksum, load
+from kernelscale.holdouts import metrics, predict_hidden
+from kernelscale.tables import checksum, read_table
 
 Record = dict[str, Any]
 
@@ -73,21 +71,18 @@ def _record_path(name: str, folder: PathLike | None) -> Path | None:
 
 def _survey_table(name: str) -> Record:
     record: Record = {"name": name, "refusal": ""}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", KernelscaleWarning)  # the audit's counts say the same
-        try:
-            table = load(name)
-            record |= {"family": recognise(table).name, "rows": len(table)}
-            record |= _audit_counts(table)
-            for holdout in ("gaps", "beyond"):
-                record |= _scores(table, holdout)
-        except KernelscaleError as error:
-            record["refusal"] = str(error)
+    try:
+        table = read_table(name)
+        record |= {"family": table.family.name, "rows": len(table.frame)}
+        record |= _audit_counts(examine_table(table, {}))
+        for holdout in ("gaps", "beyond"):
+            record |= _scores(table.frame, holdout)
+    except KernelscaleError as error:
+        record["refusal"] = str(error)
     return record
 
 
-def _audit_counts(table: pd.DataFrame) -> Record:
-    audit = examine(table)
+def _audit_counts(audit: Audit) -> Record:
     findings = audit.findings
     impossible = findings[findings.check == "impossible"]
     return {check: int((findings.check == check).sum()) for check in CHECKS} | {
@@ -97,9 +92,9 @@ def _audit_counts(table: pd.DataFrame) -> Record:
 
 
 def _scores(table: pd.DataFrame, holdout: str) -> Record:
-    found = held_out(table, holdout, calibrate=False)
-    summary = metrics(found)
+    answers = predict_hidden(table, holdout, calibrate=False)
+    summary = metrics(answers)
     scores = {f"{holdout}_{name}": float(summary[name]) for name in ("median", "mean", "answered")}
     if holdout == "gaps":
-        scores["law_median"] = 100 * float((found.law_ms / found.true_ms - 1).abs().median())
+        scores["law_median"] = 100 * float((answers.law_ms / answers.true_ms - 1).abs().median())
     return scores

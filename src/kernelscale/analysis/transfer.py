@@ -1,6 +1,9 @@
-"""Carry a table over to another GPU, from a few measurements made there."""
+"""Carry a table over to another GPU, from a few measurements made there.
 
-import warnings
+log(new / old) is a Gaussian process whose covariance is a weighted sum of `_similarities`, with the weights
+of the highest marginal likelihood. Its leave-one-out residuals give a conformal interval.
+"""
+
 from typing import Any
 
 import numpy as np
@@ -9,16 +12,14 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_limits
 
-from kernelscale.analysis.compare_changes import fit_laws
-from kernelscale.analysis.compare_pairs import joined, pair
+from kernelscale.analysis.compare.pairing import joined, pair
+from kernelscale.checks import check_level
 from kernelscale.devices import Device
-from kernelscale.dtypes import precision
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.errors import KernelscaleError, warn
 from kernelscale.estimator import Estimator
-from kernelscale.kernels.base import BOUNDS
+from kernelscale.fitting import fit_laws
+from kernelscale.kernels.base import BOUNDS, Array
 from kernelscale.measurements import Measurements, each_kernel, prepare
-from kernelscale.model.correction import Array
-from kernelscale.model.intervals import check_level
 from kernelscale.tables import Source
 
 MIN_SHARED = 10
@@ -55,28 +56,45 @@ def transfer(
     (848, 0.5)
     """
     check_level(level)
-    old, new = prepare(source, family, **only), prepare(measured, family, **only)
+    old = prepare(source, family, **only)
+    new = prepare(measured, family, **only)
+    carried, messages = transfer_measurements(old, new, level)
+    warn(*messages)
+    return carried
+
+
+def transfer_measurements(
+    old: Measurements, new: Measurements, level: float
+) -> tuple[pd.DataFrame, list[str]]:
+    """`transfer` for tables that are checked already, with the warnings returned in place of being given."""
     measured_ms = _partners(old, new)
+    messages = []
+    if unused := len(new.rows) - measured_ms.count():
+        messages.append(f"{unused:,} measured shapes have no partner in the source, and are unused.")
     kernel = joined(old.rows, list(old.family.labels))
     kept = kernel.isin(kernel[measured_ms.notna()])
     if not kept.all():
         names = "; ".join(kernel[~kept].unique())
-        message = f"Kernels without a measurement are left out: {names}. Measure a few shapes of each."
-        warnings.warn(message, KernelscaleWarning, stacklevel=2)
-    rows, measured_ms = old.rows[kept], measured_ms[kept]
+        messages.append(f"Kernels without a measurement are left out: {names}. Measure a few shapes of each.")
+    rows = old.rows[kept].reset_index(drop=True)
+    measured_ms = measured_ms[kept].reset_index(drop=True)
     known = np.flatnonzero(measured_ms.notna())
+    log_ratios = np.log(measured_ms / rows.latency).to_numpy()[known]
     with threadpool_limits(1):
-        parts = _similarities(fit_laws(rows, old.family, old.stack), rows, known)
-        logs, spread, misses = _regress(parts, known, np.log(measured_ms / rows.latency).to_numpy()[known])
-    # A conformal quantile: one more miss, like these, falls below it with a chance of `level`.
+        similarities = _similarities(fit_laws(old.with_rows(rows)), rows, known)
+        mean, spread, scores = _regress(similarities, known, log_ratios)
+    # One more score, like these, falls below this conformal quantile with a chance of `level`.
     rank = int(np.ceil(round(level * (len(known) + 1), 9)))
-    stretch = np.exp(spread * np.append(np.sort(misses), np.nan)[rank - 1])
-    estimate_ms = rows.latency * np.exp(logs)
+    quantile = np.append(np.sort(scores), np.nan)[rank - 1]
+    estimate_ms = rows.latency * np.exp(mean)
     # There is no `latency` column, so that `fit` cannot take these estimates for measurements.
-    return rows.rename(columns={"latency": "source_ms"}).assign(
-        estimate_ms=estimate_ms, low_ms=estimate_ms / stretch, high_ms=estimate_ms * stretch,
+    carried = rows.rename(columns={"latency": "source_ms"}).assign(
+        estimate_ms=estimate_ms,
+        low_ms=estimate_ms / np.exp(quantile * spread),
+        high_ms=estimate_ms * np.exp(quantile * spread),
         measured_ms=measured_ms,
-    ).reset_index(drop=True)  # fmt: skip
+    )
+    return carried, messages
 
 
 def datasheet_ratio(laws: Estimator, shapes: pd.DataFrame, device: Device) -> "pd.Series[float]":
@@ -89,30 +107,35 @@ def datasheet_ratio(laws: Estimator, shapes: pd.DataFrame, device: Device) -> "p
     >>> bool(np.allclose(datasheet_ratio(laws, load("mla_bmm"), laws.device), 1))
     True
     """
-    own, dtype = laws.device, laws.family.dtype
+    own = laws.device
     if own is None:
         raise KernelscaleError(
             f"No datasheet is known for device={laws.stack.get('device')!r}. "
             "Measure some shapes on the other GPU, and use `transfer`."
         )
-    labels = shapes[dtype] if dtype in shapes else pd.Series("float16", shapes.index)
-    bits = labels.map(lambda label: precision(label).math_bits)
-    found = laws.details(shapes)
-    return (
-        found.overhead_share
-        + found.memory_share * own.memory_tb_per_s / device.memory_tb_per_s
-        + found.compute_share * bits.map(own.tflops) / bits.map(device.tflops)
-    )
+    dtypes = shapes.get(laws.family.dtype, pd.Series("float16", shapes.index))
+    memory_ratio = own.peak_rate("byte") / device.peak_rate("byte")
+    compute_ratio = dtypes.map(lambda dtype: own.peak_rate("FLOP", dtype) / device.peak_rate("FLOP", dtype))
+    shares = laws.details(shapes)
+    return shares.overhead_share + shares.memory_share * memory_ratio + shares.compute_share * compute_ratio
+
+
+def term_shares(laws: Estimator, rows: pd.DataFrame) -> pd.DataFrame:
+    """Each term's share of the law's latency, for each row of what `shape_columns` returns."""
+    family = laws.family
+    by_labels = {tuple(kernel.layout.labels[c] for c in family.labels): kernel.law for kernel in laws.kernels}
+    shares = np.zeros((len(rows), len(family.terms)))
+    for shape, positions in each_kernel(rows, family):
+        law = by_labels[tuple(getattr(shape, column) for column in family.labels)]
+        *_, by_term = law.latency_and_shares(family.counts(shape))
+        for term, share in zip(law.terms, by_term, strict=True):
+            shares[positions, family.terms.index(term)] = share
+    return pd.DataFrame(shares, rows.index, [term.name for term in family.terms])
 
 
 def _partners(old: Measurements, new: Measurements) -> "pd.Series[float]":
     """The new latency of each old row, or NaN."""
-    if new.family is not old.family:
-        raise KernelscaleError(
-            f"The source holds {old.family.name} kernels and the measurements {new.family.name}. "
-            "Use two tables of one family."
-        )
-    pairing = pair(old.rows, new.rows, old.family)
+    pairing = pair(old, new)
     shared = len(pairing.old)
     if shared < MIN_SHARED:
         raise KernelscaleError(
@@ -124,45 +147,34 @@ def _partners(old: Measurements, new: Measurements) -> "pd.Series[float]":
             f"The tables share {shared:,} shapes, and a transfer takes at most {MAX_SHARED}. Give the full "
             "table first and the few measurements second; with this many, `fit` them alone."
         )
-    if shared < len(new.rows):
-        message = f"{len(new.rows) - shared:,} measured shapes have no partner in the source, and are unused."
-        warnings.warn(message, KernelscaleWarning, stacklevel=3)
     return pd.Series(new.rows.latency.to_numpy()[pairing.new], pairing.old).reindex(old.rows.index)
 
 
 def _similarities(laws: Estimator, rows: pd.DataFrame, known: Array) -> tuple[Array, Array]:
     """For each reason why ratios may be alike: every row against the `known` ones, and against itself."""
-    found = laws.details(rows.drop(columns="latency"))
-    shares, bump = found[_SHARES].to_numpy(), np.log(rows.latency / found.law_ms).to_numpy()
+    details = laws.details(rows.drop(columns="latency"))
+    shares = details[_SHARES].to_numpy()
+    bump = np.log(rows.latency / details.law_ms).to_numpy()
     sizes = np.log1p(rows[list(laws.family.number_columns)].to_numpy(float))
     sizes = sizes / np.maximum(sizes.std(axis=0), 0.5)
     kernel = pd.factorize(joined(rows, list(laws.family.labels)))[0]
     same = kernel[:, None] == kernel[known]
-    regime = np.column_stack([2 * shares, np.log(found.law_ms) / 2])
+    regime = np.column_stack([2 * shares, np.log(details.law_ms) / 2])
     near_regime = np.exp(-cdist(regime, regime[known]))
     near_shape = np.exp(-cdist(sizes, sizes[known]) / 3)
-    by_shares, terms = shares @ shares[known].T, _term_shares(laws, rows)
+    by_shares = shares @ shares[known].T
+    # To first order, a change of coefficients moves log latency in proportion to the terms' shares.
+    terms = term_shares(laws, rows).to_numpy()
     # A bump in the source, where it departs from its law, may or may not be there on the other GPU.
     cross = [terms @ terms[known].T, 1 + by_shares, same * (1 + by_shares), np.outer(bump, bump[known])]
     cross += [same * near_regime, same * near_shape]
-    own, ones = 1 + (shares**2).sum(axis=1), np.ones(len(rows))
+    own = 1 + (shares**2).sum(axis=1)
+    ones = np.ones(len(rows))
     return np.array(cross), np.array([(terms**2).sum(axis=1), own, own, bump**2, ones, ones])
 
 
-def _term_shares(laws: Estimator, rows: pd.DataFrame) -> Array:
-    """Each term's share of each row. To first order, a change of prices moves log latency in proportion."""
-    family = laws.family
-    by_labels = {tuple(k.layout.labels[c] for c in family.labels): k.law for k in laws.kernels}
-    shares = np.zeros((len(rows), len(family.terms)))
-    for shape, positions in each_kernel(rows, family):
-        law = by_labels[tuple(getattr(shape, column) for column in family.labels)]
-        for term, share in zip(law.terms, law.latency_and_shares(family.counts(shape))[2], strict=True):
-            shares[positions, family.terms.index(term)] = share
-    return shares
-
-
 def _regress(parts: tuple[Array, Array], known: Array, values: Array) -> tuple[Array, Array, Array]:
-    """A Gaussian process: each row's mean and spread, and the leave-one-out misses in units of spread."""
+    """A Gaussian process: each row's mean and spread, and the leave-one-out residuals in units of spread."""
     cross, own = parts
     among = np.concatenate([cross[:, known], [np.eye(len(known))]])
 
@@ -173,7 +185,8 @@ def _regress(parts: tuple[Array, Array], known: Array, values: Array) -> tuple[A
 
     shifts = minimize(cost, np.zeros(len(_SPREADS)), bounds=[(-4, 4)] * len(_SPREADS)).x
     variances = (_SPREADS * np.exp(shifts)) ** 2
-    inverse, links = np.linalg.inv(np.tensordot(variances, among, 1)), np.tensordot(variances[:-1], cross, 1)
+    inverse = np.linalg.inv(np.tensordot(variances, among, 1))
+    links = np.tensordot(variances[:-1], cross, 1)
     weights = inverse @ values
     variance = variances[:-1] @ own + variances[-1] - (links @ inverse * links).sum(axis=1)
     return links @ weights, np.sqrt(variance), np.abs(weights) / np.sqrt(np.diag(inverse))

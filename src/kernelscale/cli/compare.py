@@ -65,7 +65,7 @@ def compare(
 
 
 def _open(table: str, family: str | None, only: list[str] | None) -> "pd.DataFrame":
-    from kernelscale.measurements import select
+    from kernelscale.labels import select
     from kernelscale.tables import load
 
     return select(load(table, family=family), common.parse_only(only))

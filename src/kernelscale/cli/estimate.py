@@ -38,7 +38,7 @@ def estimate(
 
     Example: kernelscale estimate mla_bmm op_name=mla_gen_pre bmm_dtype=bf16 num_heads=16 num_tokens=300
     """
-    from kernelscale.model.intervals import check_level
+    from kernelscale.checks import check_level
 
     check_level(level)
     shape, inputs = common.parse_pairs(pairs), common.input_paths(table, shapes)
@@ -75,7 +75,7 @@ def _answer(
     """The shapes as they were asked, with numbers as numbers, and their estimates."""
     import pandas as pd
 
-    from kernelscale.shapes import as_number
+    from kernelscale.checks import as_number
 
     family = model.family
     numbers = {

@@ -37,7 +37,7 @@ def plan(
         raise KernelscaleError("There is nothing to choose from. Name a file of shapes, or give --measured.")
 
     import kernelscale as ks
-    from kernelscale.analysis.plan_candidates import candidates
+    from kernelscale.analysis.plan.candidates import candidates
     from kernelscale.measurements import STACK_COLUMNS
     from kernelscale.tables.names import LATENCY_EXPONENTS
 

@@ -7,20 +7,22 @@ from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
+from numpy.typing import NDArray
 
 # A shape has one attribute per column. Labels are strings. Numbers are floats or NumPy arrays,
 # so that one formula serves a single estimate and a million rows.
 Shape = SimpleNamespace
 Number = Any
+Array = NDArray[Any]
 Bound = Literal["overhead", "memory", "compute"]
 BOUNDS: tuple[Bound, ...] = ("overhead", "memory", "compute")
 
 
 class Term(NamedTuple):
-    """One cost in a law: a count from first principles, times a fitted price.
+    """One cost in a law: a count from first principles, times a fitted coefficient.
 
-    `unit` is what is counted: "call", "byte", "FLOP", or any other thing that has a price in
-    nanoseconds. Terms without a `roofline` add up. Within a roofline, terms on one `side` add
+    `unit` is what is counted: "call", "byte", "FLOP", or any other thing, which costs
+    nanoseconds each. Terms without a `roofline` add up. Within a roofline, terms on one `side` add
     up, and the sides overlap in time, so the slowest side sets the pace. `extra` marks a cost
     that a kernel may not have at all: it is taken to be small until the data show it. `dtype`
     is the precision of the term's arithmetic, or the label that holds it, where that is not the family's.
@@ -117,6 +119,11 @@ class Family:
         return self.dimensions + tuple(self.settings)
 
     @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """All that make up a shape: text, then numbers."""
+        return self.text_columns + self.number_columns
+
+    @cached_property
     def aliases(self) -> Mapping[str, str]:
         """Names that people commonly use, each with the column that it stands for."""
         common = {"gpu": "device"}
@@ -124,13 +131,20 @@ class Family:
             common |= dict.fromkeys(("dtype", "precision"), self.dtype)
         if "kv_cache_dtype" in self.labels:
             common["kv_dtype"] = "kv_cache_dtype"
-        own = self.text_columns + self.number_columns
-        return {name: column for name, column in common.items() if name not in own}
+        return {name: column for name, column in common.items() if name not in self.columns}
 
     @property
     def is_built_in(self) -> bool:
         """Whether the family is part of the package, rather than registered from outside."""
         return self.counts.__module__.startswith("kernelscale.")
+
+    def least(self, column: str) -> int:
+        """The smallest value that a numeric column may have."""
+        return 0 if column in self.may_be_zero else 1
+
+    def dtype_of(self, shape: Shape) -> str:
+        """The label that sets the precision of the shape's arithmetic."""
+        return str(getattr(shape, self.dtype)) if self.dtype else "float16"
 
     def swept_columns(self, shape: Shape) -> tuple[str, ...]:
         """The columns that vary along one curve of the kernel that the shape's labels name."""

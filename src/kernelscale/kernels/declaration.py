@@ -26,7 +26,7 @@ def check_declaration(family: Family) -> None:
         _require_known(family, f"{name} names", getattr(family, name), family.number_columns)
     _require_known(family, "dtype names the label", filter(None, [family.dtype]), family.labels)
     _require_known(family, "a term has the bound", (term.bound for term in family.terms), BOUNDS)
-    columns = (*family.text_columns, *family.number_columns, *family.derived)
+    columns = (*family.columns, *family.derived)
     _require_known(family, "a rule names", (c for rule in family.rules for c in rule.columns), columns)
     names = [term.name for term in family.terms]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -57,8 +57,7 @@ def _try(family: Family, function: str, dtype: str) -> Any:
     except AttributeError as error:
         if error.obj is not shape:
             raise
-        columns = family.text_columns + family.number_columns
-        _require_known(family, f"{function} reads the column", [str(error.name)], columns)
+        _require_known(family, f"{function} reads the column", [str(error.name)], family.columns)
         return None
 
 

@@ -1,5 +1,6 @@
 """One new token per sequence attending to its cache, without the projections around it."""
 
+import numpy as np
 import pandas as pd
 
 from kernelscale.dtypes import precision
@@ -25,13 +26,14 @@ def _counts(s: Shape) -> dict[str, Number]:
         "first_wave": 1.0,
         "longest_row": seen * s.head_dim,
         "cache_traffic": token_bytes * seen,
-        "rereading": token_bytes * (seen + 2 * TILE_TOKENS) * sharing * (sharing > MOST_SHARING),
+        "rereading": token_bytes * (seen + 2 * TILE_TOKENS) * np.where(sharing > MOST_SHARING, sharing, 0),
         "math": 4 * rows * s.head_dim * smooth_max(seen, TILE_TOKENS),
     }
 
 
 def _work(s: Shape) -> Work:
-    counts, seen = _counts(s), reach(s.isl + s.step, s.window_size)
+    counts = _counts(s)
+    seen = reach(s.isl + s.step, s.window_size)
     flops = 4 * s.batch_size * s.num_heads * s.head_dim * seen
     return Work(flops, counts["cache_traffic"] + counts["query_traffic"])
 

@@ -15,7 +15,8 @@ def padded_rows(m: Number, steepest: float = 0.025) -> Number:
     [128.0, 192.0, 1024.0, 1049.6, 1088.0]
     """
     full = (m - 1) // TILE * TILE
-    return full + np.minimum((m - full) * (full * steepest + TILE * (full < 1000)), TILE)
+    per_row = full * steepest + np.where(full < 1000, TILE, 0)
+    return full + np.minimum((m - full) * per_row, TILE)
 
 
 def unaligned(m: Number) -> Number:
@@ -26,11 +27,12 @@ def unaligned(m: Number) -> Number:
     >>> [float(unaligned(m)) for m in (64, 65, 2048, 2049)]
     [0.0, 1.0, 0.5, 0.5]
     """
-    return (m % 4 > 0) * (m < 1000) + 0.5 * (m >= 1000)
+    return np.where(m >= 1000, 0.5, np.where(m % 4 == 0, 0.0, 1.0))
 
 
 def _counts(s: Shape) -> dict[str, Number]:
-    flops, is_unaligned = 2 * padded_rows(s.m) * smooth_max(s.n, TILE) * s.k, unaligned(s.m)
+    flops = 2 * padded_rows(s.m) * smooth_max(s.n, TILE) * s.k
+    is_unaligned = unaligned(s.m)
     return {
         "launch": 1.0,
         "input_pass": 2 * s.m * s.k,

@@ -15,7 +15,8 @@ CONVOLUTION_BLOCK = 1024  # tokens that a thread block covers in one pass
 
 def _counts(s: Shape) -> dict[str, Number]:
     inner = s.nheads * s.head_dim
-    channels, state = inner + 2 * s.n_groups * s.d_state, inner * s.d_state
+    channels = inner + 2 * s.n_groups * s.d_state
+    state = inner * s.d_state
     tokens = s.batch_size * s.seq_len
     if s.kernel_source == "causal_conv1d_fn":
         passes = np.maximum(s.seq_len / CONVOLUTION_BLOCK, 1)
@@ -45,10 +46,8 @@ def _work(s: Shape) -> Work:
     traffic = counts.get("token_traffic", counts.get("state_traffic"))
     if "chunk_math" in counts:
         return Work(counts["chunk_math"], traffic)
-    flops_per_byte = {"causal_conv1d_fn": s.d_conv / 2, "causal_conv1d_update": 1 / 2}.get(
-        s.kernel_source, 5 / 4
-    )
-    return Work(flops_per_byte * traffic, traffic)
+    flops_per_byte = {"causal_conv1d_fn": s.d_conv / 2, "causal_conv1d_update": 1 / 2}
+    return Work(flops_per_byte.get(s.kernel_source, 5 / 4) * traffic, traffic)
 
 
 def _is_decode(s: Shape) -> bool:

@@ -27,7 +27,8 @@ TILE_HEADS = 16
 
 def _decode_counts(s: Shape) -> dict[str, Number]:
     length = s.isl + s.step
-    cached, padded = s.batch_size * length, s.batch_size * smooth_max(length, TILE_TOKENS)
+    cached = s.batch_size * length
+    padded = s.batch_size * smooth_max(length, TILE_TOKENS)
     return {
         "launch": 1.0,
         "split": split_steps(cached, length),
@@ -151,8 +152,9 @@ def _module(kernel: Family, phase: str, tokens: Callable[[Shape], Number], formu
         }
 
     def work(s: Shape, speed_up: float = 1) -> Work:
-        found, inner = counts(s), kernel.work(s)
-        return Work(inner.flops + found["projection_math"] / speed_up, inner.bytes + found["weight_traffic"])
+        inner = kernel.work(s)
+        outer = counts(s)
+        return Work(inner.flops + outer["projection_math"] / speed_up, inner.bytes + outer["weight_traffic"])
 
     return replace(
         kernel,

@@ -8,7 +8,8 @@ TILE_ROWS = 64
 
 
 def _counts(s: Shape) -> dict[str, Number]:
-    rows, weights = s.num_tokens * s.num_heads, HEAD_WIDTH * LATENT_WIDTH
+    rows = s.num_tokens * s.num_heads
+    weights = HEAD_WIDTH * LATENT_WIDTH
     return {
         "launch": 1.0,
         "weight_traffic": s.num_heads * weights * precision(s.bmm_dtype).stored_bytes,

@@ -21,9 +21,9 @@ class Routing(NamedTuple):
 @cache
 def _skew(distribution: str) -> float | None:
     """The exponent in a label such as `power_law_1.2`; None for even routing."""
-    found = re.search(r"power_law\D*(\d+(?:\.\d+)?)", distribution)
+    match = re.search(r"power_law\D*(\d+(?:\.\d+)?)", distribution)
     # The nudge keeps the moments below off their removable poles at whole exponents.
-    return float(found[1]) + 1e-6 if found else None
+    return float(match[1]) + 1e-6 if match else None
 
 
 def _moment(order: int, skew: float, span: Number) -> Number:
@@ -42,8 +42,10 @@ def routing(s: Shape) -> Routing:
     >>> round(routing(shape).assignments), round(routing(shape).experts_touched)
     (4096, 16)
     """
-    total, ranks = s.num_tokens * s.topk, s.moe_ep_size
-    local_experts, per_expert = s.num_experts / ranks, total / s.num_experts
+    ranks = s.moe_ep_size
+    total = s.num_tokens * s.topk
+    local_experts = s.num_experts / ranks
+    per_expert = total / s.num_experts
     skew = _skew(s.distribution)
     if skew is None:
         assignments = np.maximum(total / ranks, 1.0)
@@ -77,7 +79,8 @@ def _expert_weights(s: Shape) -> Number:
 
 
 def _counts(s: Shape) -> dict[str, Number]:
-    load, weights = routing(s), _expert_weights(s)
+    load = routing(s)
+    weights = _expert_weights(s)
     expert_bytes = weights * precision(s.moe_dtype).stored_bytes
     width = s.inter_size / s.moe_tp_size
     # Each touched expert's last tile is partly empty, and tiles grow with the batch up to 64 rows.

@@ -20,7 +20,7 @@ def reach(length: Number, window_size: Number) -> Number:
     >>> float(reach(4096, 128)), float(reach(4096, 0))
     (128.0, 4096.0)
     """
-    return np.minimum(length, window_size + (window_size == 0) * length)
+    return np.minimum(length, np.where(window_size == 0, length, window_size))
 
 
 def raggedness(heads: Number) -> Number:
@@ -29,13 +29,14 @@ def raggedness(heads: Number) -> Number:
     >>> float(raggedness(16)), float(raggedness(24))
     (1.0, 2.0)
     """
-    return 2.0 - (np.frexp(heads)[0] == 0.5)
+    return np.where(np.frexp(heads)[0] == 0.5, 1.0, 2.0)
 
 
 def _counts(s: Shape) -> dict[str, Number]:
     seen = reach(s.isl, s.window_size)
     pairs = seen * (seen + 1) / 2 + (s.isl - seen) * seen + s.isl * s.step
-    tokens, heads = s.batch_size * s.isl, s.batch_size * s.num_heads
+    tokens = s.batch_size * s.isl
+    heads = s.batch_size * s.num_heads
     output_bytes, cache_bytes = (precision(d).stored_bytes for d in (s.attn_dtype, s.kv_cache_dtype))
     return {
         "launch": 1.0,

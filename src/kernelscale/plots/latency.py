@@ -13,7 +13,7 @@ from kernelscale.analysis import curves as analysis
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.estimator import Estimator
 from kernelscale.kernels.base import BOUNDS
-from kernelscale.measurements import select
+from kernelscale.labels import select
 from kernelscale.plots.axes import axis_name, column_axes, legend, log_axes, plain
 from kernelscale.plots.theme import COLOURS, colour, figure, palette
 

@@ -3,7 +3,6 @@
 The sections that chapters share are in `sections`, their rules of thumb in `thumb`, and wording in `phrases`.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,12 +12,13 @@ import pandas as pd
 
 from kernelscale.analysis.curves import nearest_shape
 from kernelscale.analysis.pairs import paired
-from kernelscale.cache import cached_fit
-from kernelscale.dtypes import canonical, precision
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.cache import find_fit
+from kernelscale.devices import RATE_UNITS
+from kernelscale.errors import KernelscaleError
 from kernelscale.estimator import Estimate, Estimator
 from kernelscale.kernels import Family, Shape, find_family
-from kernelscale.measurements import prepare, work
+from kernelscale.labels import find_label
+from kernelscale.measurements import read_measurements, work
 from kernelscale.publish.prose import duration, text
 from kernelscale.tables import BUNDLED, Source
 
@@ -34,12 +34,12 @@ class Roofline(NamedTuple):
     @property
     def memory_ms(self) -> float:
         """The time to move the bytes."""
-        return self.bytes / self.tb_per_s / 1e9
+        return RATE_UNITS["byte"][1] * self.bytes / self.tb_per_s
 
     @property
     def compute_ms(self) -> float:
         """The time to do the arithmetic."""
-        return self.flops / self.tflops / 1e9
+        return RATE_UNITS["FLOP"][1] * self.flops / self.tflops
 
     @property
     def ideal_ms(self) -> float:
@@ -90,7 +90,8 @@ class Chapter:
 
     def label(self, column: str, wanted: str) -> str | None:
         """The table's spelling of a label, or None if the table lacks it."""
-        return next((one for one in self.rows[column].unique() if canonical(one) == canonical(wanted)), None)
+        label: str | None = find_label(wanted, self.rows[column].unique())
+        return label
 
     def like(self, *free: str, **changes: Any) -> pd.DataFrame:
         """The rows that match the shape in all but the `free` columns. There may be none."""
@@ -103,10 +104,11 @@ class Chapter:
         if changes.keys().isdisjoint(self.family.text_columns):
             return shape
         for column in sorted(self.family.text_columns, key=lambda column: column not in changes):
-            present = {canonical(label): label for label in rows[column].value_counts().index}
-            if column in changes and canonical(shape[column]) not in present:
+            present = list(rows[column].value_counts().index)
+            label = find_label(shape[column], present)
+            if label is None and column in changes:
                 return shape  # the estimator refuses it, and lists the labels
-            shape[column] = present.get(canonical(shape[column]), next(iter(present.values())))
+            shape[column] = present[0] if label is None else label
             rows = rows[rows[column] == shape[column]]
         return shape
 
@@ -133,12 +135,12 @@ class Chapter:
 
     def roofline(self, **changes: Any) -> Roofline:
         """The work at the GPU's peaks or, if they are unknown, at the best rates in the table."""
-        shape, device, rows = self.variant(**changes), self.model.device, self.rows
-        numbers = {column: float(shape[column]) for column in self.family.number_columns}
-        counted = self.family.work(Shape(**shape | numbers))
+        device, rows = self.model.device, self.rows
+        variant = self.variant(**changes)
+        shape = Shape(**variant | {column: float(variant[column]) for column in self.family.number_columns})
+        counted = self.family.work(shape)
         if device:
-            bits = precision(shape.get(self.family.dtype or "", "float16")).math_bits
-            rates = device.memory_tb_per_s, device.tflops(bits)
+            rates = device.peak_rate("byte"), device.peak_rate("FLOP", self.family.dtype_of(shape))
         else:
             rates = (rows.bytes / rows.latency).max() / 1e9, (rows.flops / rows.latency).max() / 1e9
         return Roofline(float(counted.bytes), float(counted.flops), *rates)
@@ -165,17 +167,15 @@ def open_chapter(
     (128, 'interpolated', 'H200')
     """
     families = [family] if isinstance(family, str) else family
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", KernelscaleWarning)  # `show_source` gives them as prose
-        ready = prepare(table)
-        if ready.family not in map(find_family, families):
-            raise KernelscaleError(
-                f"This chapter needs a table of {' or '.join(families)}, but that one holds "
-                f"{ready.family.name}. Run that family's chapter, or give another table."
-            )
-        nearest = nearest_shape(ready.rows, wanted)
-        only = {column: nearest.shape[column] for column in fit_like if ready.rows[column].nunique() > 1}
-        model = cached_fit(table, **only)
+    ready = read_measurements(table)  # `show_source` gives its notes as prose
+    if ready.family not in map(find_family, families):
+        raise KernelscaleError(
+            f"This chapter needs a table of {' or '.join(families)}, but that one holds "
+            f"{ready.family.name}. Run that family's chapter, or give another table."
+        )
+    nearest = nearest_shape(ready.rows, wanted)
+    only = {column: nearest.shape[column] for column in fit_like if ready.rows[column].nunique() > 1}
+    model = find_fit(table, **only).estimator
     rows = ready.rows.join(work(ready.rows, ready.family.name)[["flops", "bytes"]])
     rows.attrs["family"] = ready.family.name
     is_bundled = isinstance(table, str) and table in BUNDLED

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from kernelscale.analysis.transfer import term_shares
 from kernelscale.estimator import Estimator
 from kernelscale.kernels import recognise
-from kernelscale.measurements import each_kernel, prepare
+from kernelscale.measurements import number_curves, prepare, shape_columns
 from kernelscale.publish.prose import MISSING, code, count, markdown_table, number, percent, text
 from kernelscale.summary import formula
 
@@ -26,10 +27,9 @@ def some_curves(table: pd.DataFrame, max_rows: int, seed: int = 0) -> pd.DataFra
     if len(table) <= max_rows:
         return table
     family = recognise(table)
-    fixed = [column for column in family.number_columns if column in table and column != family.sizes[0]]
-    curve = table.groupby(fixed).ngroup()
+    curve = number_curves(shape_columns(table, family), family)
     drawn = np.random.default_rng(seed).permutation(curve.max() + 1)
-    return table[curve.isin(drawn[: max(1, round(len(drawn) * max_rows / len(table)))])]
+    return table[np.isin(curve, drawn[: max(1, round(len(drawn) * max_rows / len(table)))])]
 
 
 def sheet_table(model: Estimator, table: pd.DataFrame) -> pd.DataFrame:
@@ -64,7 +64,7 @@ def sheet_markdown(model: Estimator, table: pd.DataFrame) -> str:
     varying = [label for label in family.labels if summary.kernels[label].nunique() > 1]
     spans = summary.ranges.groupby("column", sort=False).agg({"smallest": "min", "largest": "max"})
     measured = [
-        f"{text(column)} {count(low)}" + f" to {count(high)}" * (high > low)
+        f"{text(column)} {count(low)}" + (f" to {count(high)}" if high > low else "")
         for column, low, high in spans.itertuples()
     ]
     kernels, tables = list(summary.kernels.kernel), []
@@ -88,16 +88,10 @@ def sheet_markdown(model: Estimator, table: pd.DataFrame) -> str:
 
 def _work_through(model: Estimator, table: pd.DataFrame) -> list[pd.DataFrame]:
     """For each kernel, a row for each measurement: each term's share of the law, and the law's `error`."""
-    rows, family = prepare(table, model.family.name).rows, model.family
-    found: list[list[pd.DataFrame]] = [[] for _ in model.kernels]
-    for shape, which in each_kernel(rows, family):
-        labels = {label: getattr(shape, label) for label in family.labels}
-        position = [kernel.layout.labels for kernel in model.kernels].index(labels)
-        law = model.kernels[position].law
-        law_ms, _, shares = law.latency_and_shares(family.counts(shape))
-        columns = {term.name: share for term, share in zip(law.terms, shares, strict=True)}
-        found[position].append(pd.DataFrame(columns | {"error": law_ms / rows.latency.to_numpy()[which] - 1}))
-    return [pd.concat(parts) for parts in found]
+    rows = prepare(table, model.family.name).rows
+    worked = term_shares(model, rows).assign(error=model.details(rows).law_ms / rows.latency - 1)
+    labels = rows[list(model.family.labels)]
+    return [worked[(labels == pd.Series(kernel.layout.labels)).all(axis=1)] for kernel in model.kernels]
 
 
 def _value(value: float, standard_error: float) -> str:

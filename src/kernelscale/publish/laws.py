@@ -8,7 +8,7 @@ import pandas as pd
 
 from kernelscale.errors import KernelscaleError
 from kernelscale.estimator import Estimator
-from kernelscale.measurements import select
+from kernelscale.labels import select
 from kernelscale.publish.prose import MISSING, code, count, markdown_table, number, percent, say, text
 
 
@@ -20,7 +20,7 @@ def law_markdown(model: Estimator, /, **shape: Any) -> str:
     **The law for mla_gen_pre, float16**...| Term | Count | Fitted | Unit | Peak |...
     """
     family, summary = model.family, model.summary()
-    known = {*family.text_columns, *family.number_columns, *family.derived, *model.other_columns}
+    known = {*family.columns, *family.derived, *model.other_columns}
     for column in shape:
         if column not in known:
             raise KernelscaleError(f"{column!r} names no kernel. Use the labels {', '.join(family.labels)}.")

@@ -1,20 +1,20 @@
 """What the report on a user's table computes, whatever the table's family and however few its rows."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from kernelscale.analysis.curves import nearest_shape
-from kernelscale.cache import cached_fit
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.cache import find_fit
+from kernelscale.errors import KernelscaleError
 from kernelscale.estimator import Estimator
 from kernelscale.holdouts import HOLDOUTS, held_out
 from kernelscale.kernels import Family
-from kernelscale.measurements import prepare, select
-from kernelscale.tables import Source, load
+from kernelscale.labels import select
+from kernelscale.measurements import check_measurements
+from kernelscale.tables import Source, read_table
 
 _UNSEEN_ROWS = 30_000  # each hidden architecture costs a whole fit, so a large table hides fewer
 
@@ -35,30 +35,25 @@ def read(source: Source, family: str | None, only: Mapping[str, Any]) -> Reading
     >>> len(found.rows), found.warnings
     (848, [])
     """
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", KernelscaleWarning)
-        table = select(load(source, family=family), only)
-        model = cached_fit(source, family=family, **only)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", KernelscaleWarning)  # the fit's notes say the same
-        rows = prepare(table, model.family.name).rows.assign(**model.stack)
-    rows.attrs["family"] = model.family.name
-    said = [str(one.message) for one in caught if issubclass(one.category, KernelscaleWarning)]
+    table = read_table(source, family=family)
+    model, said = find_fit(source, family=family, **only)
     lines = [line for message in (*said, *model.notes) for line in message.splitlines()]
-    return Reading(table, rows, model, list(dict.fromkeys(lines)))
+    rows = check_measurements(table, only).table
+    return Reading(select(table.frame, only), rows, model, list(dict.fromkeys(lines)))
 
 
 def possible_holdouts(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """What `held_out` returns, for each hold-out that leaves enough rows to fit and some to answer."""
-    found, folds = {}, min(max(_UNSEEN_ROWS // len(rows), 1), 4)
+    folds = min(max(_UNSEEN_ROWS // len(rows), 1), 4)
+    possible = {}
     for name in HOLDOUTS:
         try:
             answers = held_out(rows, name, max_folds=folds)
         except KernelscaleError:  # the table itself was fitted, so it is the split that leaves too little
             continue
         if answers.latency_ms.notna().any():
-            found[name] = answers
-    return found
+            possible[name] = answers
+    return possible
 
 
 def typical_shapes(reading: Reading) -> dict[str, dict[str, Any]]:
@@ -77,7 +72,7 @@ def typical_shapes(reading: Reading) -> dict[str, dict[str, Any]]:
 
 def shape_words(shapes: pd.DataFrame, rows: pd.DataFrame, family: Family, *skip: str) -> list[str]:
     """Each shape as `column=value` words, less the columns that have one value here and in `rows`."""
-    columns = [c for c in family.text_columns + family.number_columns if c in shapes and c not in skip]
+    columns = [c for c in family.columns if c in shapes and c not in skip]
     columns = [c for c in columns if len({*rows[c].unique(), *shapes[c]}) > 1]
     return [" ".join(f"{c}={shape[c]}" for c in columns) for shape in shapes.to_dict("records")]
 

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
+from kernelscale.devices import RATE_UNITS
 from kernelscale.publish.prose import count, duration, percent, say
 
-_RATES = {"byte": ("TB/s", 1e-9), "link byte": ("GB/s", 1e-6), "FLOP": ("TFLOP/s", 1e-9)}
 _ROWS_PER_CONSTANT = 3
 _NEGLIGIBLE = 0.03  # a term that never reaches this share of a latency is not worth remembering
 
@@ -27,7 +27,7 @@ class Thumb:
 
 
 def fit_thumb(rows: pd.DataFrame, counts: Counts, *, overlap: bool = False) -> Thumb | None:
-    """Fit latency as a floor plus a price for each count, rounded to two digits. None if rows are too few.
+    """Fit latency as a floor plus a coefficient for each count, to two digits. None if rows are too few.
 
     With `overlap`, the floor hides the work instead of adding to it: the rule is the larger of the two.
 
@@ -42,23 +42,24 @@ def fit_thumb(rows: pd.DataFrame, counts: Counts, *, overlap: bool = False) -> T
     scales = np.maximum(np.median(shares, axis=0), 1e-30)
     start = np.ones(len(terms))
 
-    def over_measured(prices_ms: Any) -> Any:
-        floor, work = shares[:, 0] * prices_ms[0], shares[:, 1:] @ prices_ms[1:]
+    def over_measured(coefficients_ms: Any) -> Any:
+        floor, work = shares[:, 0] * coefficients_ms[0], shares[:, 1:] @ coefficients_ms[1:]
         return np.maximum(floor, work) if overlap else floor + work
 
-    found = least_squares(
+    solution = least_squares(
         lambda x: np.log(over_measured(x / scales)), start, bounds=(0, np.inf), loss="soft_l1", f_scale=0.1
     )
-    words, prices_ms = {}, found.x / scales
+    coefficients_ms = solution.x / scales
+    words = {}
     for position, (name, (_, unit)) in enumerate(terms.items()):
-        if prices_ms[position] * shares[:, position].max() < _NEGLIGIBLE:
-            prices_ms[position] = 0
+        if coefficients_ms[position] * shares[:, position].max() < _NEGLIGIBLE:
+            coefficients_ms[position] = 0
         else:
-            prices_ms[position], words[name] = _rounded(name, unit, prices_ms[position])
+            coefficients_ms[position], words[name] = _rounded(name, unit, coefficients_ms[position])
     formula = " + ".join(words.values())
     if overlap and "" in words and len(words) > 1:
         formula = f"max({formula.replace(' + ', ', ', 1)})"
-    return Thumb(formula, pd.Series(np.abs(over_measured(prices_ms) - 1), rows.index))
+    return Thumb(formula, pd.Series(np.abs(over_measured(coefficients_ms) - 1), rows.index))
 
 
 def show_thumb(
@@ -82,12 +83,14 @@ def show_thumb(
     """)
 
 
-def _rounded(name: str, unit: str, price_ms: float) -> tuple[float, str]:
-    if unit in _RATES:
-        rate_unit, unit_price_ms = _RATES[unit]
-        rate = float(f"{unit_price_ms / price_ms:.2g}")
-        return unit_price_ms / rate, f"{name} ÷ {rate:,.10g} {rate_unit}"
-    price_ms = float(f"{price_ms:.2g}")
-    digits, suffix = duration(price_ms).split() if price_ms >= 1e-3 else (str(price_ms * 1e6), "ns")
+def _rounded(name: str, unit: str, coefficient_ms: float) -> tuple[float, str]:
+    if unit in RATE_UNITS:
+        rate_unit, at_unit_rate_ms = RATE_UNITS[unit]
+        rate = float(f"{at_unit_rate_ms / coefficient_ms:.2g}")
+        return at_unit_rate_ms / rate, f"{name} ÷ {rate:,.10g} {rate_unit}"
+    coefficient_ms = float(f"{coefficient_ms:.2g}")
+    digits, suffix = (
+        duration(coefficient_ms).split() if coefficient_ms >= 1e-3 else (str(coefficient_ms * 1e6), "ns")
+    )
     time = f"{float(digits.replace(',', '')):.6g} {suffix}"
-    return price_ms, f"{name} × {time}" if name else time
+    return coefficient_ms, f"{name} × {time}" if name else time

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale.model.correction import Array
+from kernelscale.kernels.base import Array
 from kernelscale.serving.setup import open_setup
 from kernelscale.serving.steady import Constants, steady_state
 

@@ -6,26 +6,13 @@ from typing import Any
 
 import pandas as pd
 
+from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError
 from kernelscale.serving.architecture import Model, Split
-from kernelscale.shapes import as_number
 
 Values = int | Iterable[int]
 LARGEST = 2**22  # of a batch, a length or a split
 MAX_CANDIDATES = 200_000
-
-
-def whole(name: str, value: object) -> int:
-    """A positive whole number, or a refusal.
-
-    >>> whole("batch", 0)
-    Traceback (most recent call last):
-    kernelscale.errors.KernelscaleError: batch=0 cannot run: use a whole number from 1 to 4,194,304.
-    """
-    number = as_number(name, value)
-    if not (number.is_integer() and 1 <= number <= LARGEST):
-        raise KernelscaleError(f"{name}={number:.15g} cannot run: use a whole number from 1 to {LARGEST:,}.")
-    return int(number)
 
 
 def one_value(**given: Any) -> dict[str, Any]:
@@ -39,7 +26,7 @@ def one_value(**given: Any) -> dict[str, Any]:
 def list_candidates(model: Model, **given: Values) -> pd.DataFrame:
     """Every combination of the values given, with its `gpus` and the `reason` if its split is impossible."""
     values = {
-        name: [whole(name, one) for one in (value if _is_many(value) else [value])]  # type: ignore[union-attr]
+        name: [check_whole(name, one, most=LARGEST) for one in (value if _is_many(value) else [value])]  # type: ignore[union-attr]
         for name, value in given.items()
     }
     for name in (name for name in values if not values[name]):

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from kernelscale.dtypes import canonical, precision
+from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError, choices
+from kernelscale.labels import find_label
 from kernelscale.serving.architecture import Model
 
 WIDE = "bfloat16"
@@ -50,7 +51,7 @@ def weight_bytes(dtype: str) -> float:
 
 
 def _known(name: str, value: str, valid: tuple[str, ...]) -> str:
-    found = next((one for one in valid if canonical(one) == canonical(str(value))), None)
-    if found is None:
+    label = find_label(value, valid)
+    if label is None:
         raise KernelscaleError(f"{name}={value!r} is not supported. {choices(value, valid)}")
-    return found
+    return str(label)

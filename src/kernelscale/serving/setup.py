@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kernelscale.checks import as_number, check_whole
 from kernelscale.errors import KernelscaleError
 from kernelscale.serving.architecture import Model, Split
-from kernelscale.serving.candidates import whole
+from kernelscale.serving.candidates import LARGEST
 from kernelscale.serving.config import ModelSource, read_model
 from kernelscale.serving.dtypes import Dtypes, choose_dtypes
 from kernelscale.serving.memory import request_gib, weights_gib
@@ -16,7 +17,6 @@ from kernelscale.serving.shapes import Load, step_calls
 from kernelscale.serving.stack import Stack, open_stack
 from kernelscale.serving.steady import SEPARATE_PREFILL
 from kernelscale.serving.step import Timed, time_call
-from kernelscale.shapes import as_number
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def open_setup(
     if not 0 < share <= 1:
         raise KernelscaleError(f"memory_share={memory_share} is no share. Use a number above 0, up to 1.")
     dtypes, stack = choose_dtypes(model, dtype, moe_dtype, kv_dtype), open_stack(gpu, framework, version)
-    return Setup(model, stack, dtypes, whole("chunk_tokens", chunk_tokens), share)
+    return Setup(model, stack, dtypes, check_whole("chunk_tokens", chunk_tokens, most=LARGEST), share)
 
 
 def _split(rows: pd.DataFrame) -> Split:

@@ -1,6 +1,5 @@
 """One GPU, framework and version of the collection, and the estimators of its tables."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,13 +8,14 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from kernelscale.cache import cached_fit
+from kernelscale.cache import find_fit
 from kernelscale.devices import Device, find_device
 from kernelscale.dtypes import canonical
-from kernelscale.errors import KernelscaleError, KernelscaleWarning, choices
+from kernelscale.errors import KernelscaleError, choices
 from kernelscale.estimator import Estimator
+from kernelscale.labels import alike
 from kernelscale.serving.dtypes import WIDE
-from kernelscale.tables import load
+from kernelscale.tables import read_table
 from kernelscale.tables.collection import data_folder, entries
 
 _NEEDED = {"gemm", "prefill_attention", "decode_attention"}
@@ -61,19 +61,17 @@ class Stack:
         only = {c: value for c, value in shape.items() if isinstance(value, str) or c == "head_dim"}
         key = family, *only.items()
         if key not in self._sources:
-            with warnings.catch_warnings():  # about upstream's repeated and stray rows, which `audit` lists
-                warnings.simplefilter("ignore", KernelscaleWarning)
-                self._sources[key] = self._fit(family, only) if family in self.tables else None
+            self._sources[key] = self._fit(family, only) if family in self.tables else None
         return self._sources[key]
 
     def _fit(self, family: str, only: dict[str, Any]) -> Source | None:
         table = self.tables[family]
         if family not in self._rows:
-            self._rows[family] = load(table)
+            self._rows[family] = read_table(table).frame
         rows, kept = self._rows[family], {}
         for column, value in (only | {"window_size": 0}).items():
             present = rows[column].unique().tolist() if column in rows else []
-            if same := [one for one in present if canonical(str(one)) == canonical(str(value))]:
+            if same := alike(value, present):
                 rows, kept[column] = rows[rows[column].isin(same)], same[0]
             elif column == "kernel_source":
                 return None
@@ -95,7 +93,7 @@ class Stack:
                 return plain and plain._replace(stand_in=why)
             # The benchmark quantises the input in kernels of its own; a server fuses them with others.
             fused_ms = max(floor_ms - floors_ms.get(canonical(WIDE), floor_ms), 0)
-        return Source(cached_fit(table, calibrate=False, **kept), table, fused_ms)
+        return Source(find_fit(table, calibrate=False, **kept).estimator, table, fused_ms)
 
 
 def open_stack(gpu: str, framework: str, version: str | None = None) -> Stack:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from kernelscale.analysis.scorecard import published
+from kernelscale.checks import as_number
 from kernelscale.errors import KernelscaleError, choices
-from kernelscale.shapes import as_number
 
+CONSTANTS_FILE = Path(__file__).with_name("constants.csv")
 # By default SGLang gives prompts steps of their own. The others add them to a decode step.
 SEPARATE_PREFILL = ("sglang",)
 
@@ -37,7 +38,7 @@ def calibration(framework: str) -> dict[str, float]:
     >>> found["tpot_low"] < 1 < found["tpot_high"]
     True
     """
-    rows = published("serving_constants").set_index("framework")
+    rows = pd.read_csv(CONSTANTS_FILE, index_col="framework")
     if framework not in rows.index:
         raise KernelscaleError(f"No serving runs calibrate {framework!r}. {choices(framework, rows.index)}")
     return {str(name): float(value) for name, value in rows.to_dict("index")[framework].items()}

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from kernelscale._fit.support import BASES, Basis
 from kernelscale.devices import Device
-from kernelscale.dtypes import precision
 from kernelscale.estimator import Estimator
 from kernelscale.kernels import Shape, find_family
-from kernelscale.kernels.base import Number
-from kernelscale.model.correction import Array
-from kernelscale.model.support import BASES
+from kernelscale.kernels.base import Array, Number
 from kernelscale.serving.dtypes import WIDE
 from kernelscale.serving.shapes import ELEMENTWISE, Call
 from kernelscale.serving.stack import Source, Stack
@@ -58,7 +56,7 @@ def fastest(estimator: Estimator, shapes: pd.DataFrame) -> tuple[Array, Array]:
     found = [estimator.predict(numbers.assign(**kernel.layout.labels), warn=False) for kernel in kernels]
     latency_ms = np.array([one.latency_ms for one in found])
     basis = np.array([pd.Index(BASES).get_indexer(pd.Index(one.basis)) for one in found])
-    is_near = basis <= BASES.index("interpolated")
+    is_near = basis <= Basis.INTERPOLATED
     best = np.where(
         is_near.any(axis=0), np.where(is_near, latency_ms, np.inf).argmin(axis=0), basis.argmin(axis=0)
     )
@@ -73,13 +71,13 @@ def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:
     >>> analytic_ms(find_device("h200_sxm"), "elementwise", {"kernels": 500, "bytes": 4.8e9})
     2.0
     """
-    bytes_per_ms = device.memory_tb_per_s * 1e9
     if family == ELEMENTWISE:
-        return shape["kernels"] * LAUNCH_MS + shape["bytes"] / bytes_per_ms
+        return shape["kernels"] * LAUNCH_MS + device.peak_ms(shape["bytes"], "byte")
     kind = find_family(family)
     numbers = {column: 1.0 * value for column, value in shape.items() if not isinstance(value, str)}
     s = Shape(**dict.fromkeys(kind.labels, WIDE) | dict(kind.settings) | shape | numbers)
     if (sent := kind.counts(s).get("link_traffic")) is not None:
-        return LAUNCH_MS + sent / (device.link_gb_per_s * 1e6)
-    work, tflops = kind.work(s), device.tflops(precision(vars(s).get(kind.dtype or "", WIDE)).math_bits)
-    return LAUNCH_MS + np.maximum(work.bytes / bytes_per_ms, work.flops / (tflops * 1e9))
+        return LAUNCH_MS + device.peak_ms(sent, "link byte")
+    work = kind.work(s)
+    compute_ms = device.peak_ms(work.flops, "FLOP", kind.dtype_of(s))
+    return LAUNCH_MS + np.maximum(device.peak_ms(work.bytes, "byte"), compute_ms)

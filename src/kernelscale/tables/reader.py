@@ -1,14 +1,13 @@
 """Join the steps of reading: bytes, text, cells, header, typed columns."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import pandas as pd
 
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.errors import KernelscaleError, warn
 from kernelscale.files import PathLike
 from kernelscale.kernels import Family, find_family, recognise
 from kernelscale.tables.cells import is_missing, is_number
@@ -25,6 +24,11 @@ class Table(NamedTuple):
     frame: pd.DataFrame
     family: Family
     notes: tuple[str, ...]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The one warning that `load` gives with this table, or none."""
+        return _as_one(self.notes)
 
 
 def load(
@@ -48,7 +52,7 @@ def load(
     0           8         16    0.005
     """
     table = read_table(source, family=family, folder=folder)
-    _warn(table.notes)
+    warn(*table.warnings)
     return table.frame
 
 
@@ -92,7 +96,7 @@ def read_shapes(source: Source) -> pd.DataFrame:
     for sheet in sheets:
         type_columns(sheet, names.families, latencies=())
     frame = _join(sheets, names.families)
-    _warn(_notes(sheets))
+    warn(*_as_one(_notes(sheets)))
     return frame
 
 
@@ -214,6 +218,5 @@ def _notes(sheets: list[Sheet]) -> tuple[str, ...]:
     return tuple(note for sheet in sheets for note in sheet.notes)
 
 
-def _warn(notes: tuple[str, ...]) -> None:
-    if notes:
-        warnings.warn("\n".join(notes), KernelscaleWarning, stacklevel=3)
+def _as_one(notes: tuple[str, ...]) -> tuple[str, ...]:
+    return ("\n".join(notes),) if notes else ()

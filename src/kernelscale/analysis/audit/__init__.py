@@ -12,11 +12,13 @@ import pandas as pd
 
 from kernelscale.analysis.audit.checks import Sweep, note
 from kernelscale.analysis.audit.neighbours import ENOUGH_SHAPES
-from kernelscale.kernels import Family, recognise
-from kernelscale.measurements import STACK_COLUMNS, UNSPECIFIED, select, shape_columns
-from kernelscale.tables import Source, load
+from kernelscale.errors import warn
+from kernelscale.kernels import Family
+from kernelscale.labels import UNSPECIFIED, select
+from kernelscale.measurements import STACK_COLUMNS, shape_columns
+from kernelscale.tables import Source, Table, read_table
 
-__all__ = ["CHECKS", "SEVERITIES", "Audit", "audit", "examine"]
+__all__ = ["CHECKS", "SEVERITIES", "Audit", "audit", "examine", "examine_table"]
 
 SEVERITIES = ("error", "warning", "note")
 # Each check's severity and meaning, in the order in which findings are listed.
@@ -82,13 +84,13 @@ class Audit:
             severity, meaning = CHECKS[str(check)]
             lines += ["", f"{severity.upper()} {check} ({groups['count'].sum():,}). {meaning}"]
             for group in groups.to_dict("records"):
-                place = [group["stack"] * (len(self.noise) > 1), group["kernel"] * (group["count"] > 1)]
+                stack = group["stack"] if len(self.noise) > 1 else ""
                 case = ("" if pd.isna(group["row"]) else f"row {group['row']}, ") + group["worst"]
                 if group["count"] > 1:
-                    heading = "; ".join(filter(None, [*place, group["where"]]))
+                    heading = "; ".join(filter(None, [stack, group["kernel"], group["where"]]))
                     lines += [f"  {group['count']:,} at {heading}", f"    such as {case}"]
                 else:
-                    lines.append("  " + "; ".join(filter(None, [*place, case])))
+                    lines.append("  " + "; ".join(filter(None, [stack, case])))
         return "\n".join(map(_wrapped, lines))
 
     def _span(self, group: pd.DataFrame) -> str:
@@ -121,7 +123,9 @@ def audit(table: Source, *, family: str | None = None, **only: Any) -> pd.DataFr
       kernel_source  num_heads  batch_size  isl
     0           fa3        128           4    4
     """
-    return _examine(table, family, only).findings
+    loaded = read_table(table, family=family)
+    warn(*loaded.warnings)
+    return examine_table(loaded, only).findings
 
 
 def examine(table: Source, *, family: str | None = None, **only: Any) -> Audit:
@@ -131,12 +135,14 @@ def examine(table: Source, *, family: str | None = None, **only: Any) -> Audit:
     >>> result.count("error"), result.groups.check[0], bool(result.noise.scatter[0] < 0.02)
     (0, 'outlier', True)
     """
-    return _examine(table, family, only)
+    loaded = read_table(table, family=family)
+    warn(*loaded.warnings)
+    return examine_table(loaded, only)
 
 
-def _examine(table: Source, family: str | None, only: dict[str, Any]) -> Audit:
-    frame = load(table, family=family)
-    kind = recognise(frame, family)
+def examine_table(table: Table, only: dict[str, Any]) -> Audit:
+    """`examine` for a table that was read already. It gives no warning."""
+    frame, kind = table.frame, table.family
     chosen = select(frame.reset_index(drop=True), only)
     latency_ms = chosen.latency.to_numpy(float, na_value=np.nan)
     rows = shape_columns(frame.iloc[chosen.index], kind).set_axis(chosen.index).assign(latency=latency_ms)
@@ -161,18 +167,18 @@ def _tidy(parts: list[pd.DataFrame], index: "pd.Index[Any]", family: Family) -> 
     types |= {"latency_ms": float, "expected_ms": float, "position": "Int64", "covers": int}
     types |= {"stack": str, "kernel": str}
     types |= dict.fromkeys(family.text_columns, object) | dict.fromkeys(family.number_columns, "Int64")
-    found = (pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()).reindex(columns=list(types))
-    found["severity"] = found.check.map({check: severity for check, (severity, _) in CHECKS.items()})
-    found = (
-        found.astype({"stack": object, "kernel": object})
+    findings = (pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()).reindex(columns=list(types))
+    findings["severity"] = findings.check.map({check: severity for check, (severity, _) in CHECKS.items()})
+    findings = (
+        findings.astype({"stack": object, "kernel": object})
         .fillna({"stack": "", "kernel": "", "covers": 1})
         .astype(types)
     )
-    placed = found.position.dropna()
+    placed = findings.position.dropna()
     labels = index.to_flat_index()[placed.to_numpy(int)]
-    found["row"] = pd.Series(labels, placed.index, "Int64" if index.dtype.kind == "i" else object)
-    rank = found.check.map({check: place for place, check in enumerate(CHECKS)})
-    return found.iloc[np.argsort(rank.to_numpy(int), kind="stable")].reset_index(drop=True)
+    findings["row"] = pd.Series(labels, placed.index, "Int64" if index.dtype.kind == "i" else object)
+    rank = findings.check.map({check: place for place, check in enumerate(CHECKS)})
+    return findings.iloc[np.argsort(rank.to_numpy(int), kind="stable")].reset_index(drop=True)
 
 
 def _wrapped(line: str) -> str:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kernelscale._fit.layout import number_rows
 from kernelscale.analysis.audit import hardware, neighbours
 from kernelscale.analysis.audit.grid import Array, axes
 from kernelscale.devices import DEVICES, find_device
 from kernelscale.kernels import Family
-from kernelscale.measurements import UNSPECIFIED, each_kernel, is_usable
-from kernelscale.model.curves import number_rows
+from kernelscale.labels import UNSPECIFIED
+from kernelscale.measurements import each_kernel, is_usable
 
 CONFLICT_RATIO = 1.25
 
@@ -24,16 +25,20 @@ class Sweep:
     """
 
     def __init__(self, rows: pd.DataFrame, family: Family, device: str) -> None:
-        self.family, self.device = family, device
-        self.columns = list(family.text_columns + family.number_columns)
-        self.every, self.rows = rows, rows[is_usable(rows)]
+        self.family = family
+        self.device = device
+        self.columns = list(family.columns)
+        self.every = rows
+        self.rows = rows[is_usable(rows)]
         self.shape_of, _ = number_rows(
             [self.rows[column].to_numpy() for column in self.columns], len(self.rows)
         )
         self.log_ms = np.log(self.rows.latency.to_numpy())
         repeats = pd.Series(self.log_ms).groupby(self.shape_of)
-        self.y, self.copies = repeats.median().to_numpy(), repeats.size().to_numpy()
-        self.fastest, self.slowest = repeats.min().to_numpy(), repeats.max().to_numpy()
+        self.y = repeats.median().to_numpy()
+        self.copies = repeats.size().to_numpy()
+        self.fastest = repeats.min().to_numpy()
+        self.slowest = repeats.max().to_numpy()
         # The row nearest to its shape's median speaks for the shape.
         self.off_median = np.abs(self.log_ms - self.y[self.shape_of])
         order = np.lexsort([self.log_ms, self.off_median.round(9), self.shape_of])
@@ -113,9 +118,10 @@ class Sweep:
     def _outliers_and_falls(self) -> Iterator[pd.DataFrame]:
         # The median of two rows that conflict is no measurement, and they have a finding already.
         explained = self.conflicting & (self.copies == 2)
-        found = neighbours.outliers(self.departures)
-        found = found[~explained[found]]
-        rows, expected_ms = self.shapes.iloc[found], np.exp(self.y - self.departures.size)[found]
+        outliers = neighbours.outliers(self.departures)
+        outliers = outliers[~explained[outliers]]
+        rows = self.shapes.iloc[outliers]
+        expected_ms = np.exp(self.y - self.departures.size)[outliers]
         details = (
             f"{ms:.4g} ms is {max(ms / usual, usual / ms):.1f} times as {'slow' if ms > usual else 'fast'} "
             f"as its neighbours suggest ({usual:.4g} ms)."
@@ -129,7 +135,7 @@ class Sweep:
                 f"that differ only in {' or '.join(self.family.sizes)}.",
             )
 
-        explained[found] = True
+        explained[outliers] = True
         kernel, _ = number_rows([self.shapes[label].to_numpy() for label in self.family.labels], len(self.y))
         falls = neighbours.falls(self.axes, self.y, kernel, self.departures, explained)
         for column, fell in falls.groupby("column"):
@@ -137,8 +143,7 @@ class Sweep:
             details = (
                 f"Latency falls by {1 - ms / was:.0%}, from {was:.4g} to {ms:.4g} ms, "
                 f"as {column} grows from {small} to {large}."
-                + f" This is the steepest of {covers:,} curves that fall there."
-                * (covers > 1)
+                + (f" This is the steepest of {covers:,} curves that fall there." if covers > 1 else "")
                 for ms, was, small, large, covers in zip(
                     rows.latency, before.latency, before[column], rows[column], fell.covers, strict=True
                 )
@@ -153,8 +158,8 @@ class Sweep:
         joined = pd.concat([invalid, *lacking])
         missing = joined[~joined.duplicated()].iloc[len(invalid.drop_duplicates()) :]
         details = ["Not measured, though a larger size is, and neighbouring curves have it."] * len(missing)
-        found = self._about(missing.sort_values(self.columns).assign(latency=np.nan), "hole", details)
-        yield found.drop(columns="position")
+        holes = self._about(missing.sort_values(self.columns).assign(latency=np.nan), "hole", details)
+        yield holes.drop(columns="position")
 
     def _about(
         self, rows: pd.DataFrame, check: str, details: Iterable[str], expected_ms: Array = np.nan

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from kernelscale._fit.layout import number_rows
 from kernelscale.kernels import Family
-from kernelscale.model.curves import number_rows
 
 Array = Any
 NONE = -1  # the position of a neighbour that does not exist
@@ -35,19 +35,19 @@ class Axis(NamedTuple):
 
 def axes(shapes: pd.DataFrame, family: Family) -> list[Axis]:
     """One axis for each of the family's sizes that varies among these distinct shapes."""
-    codes = {c: pd.factorize(shapes[c], sort=True)[0] for c in family.text_columns + family.number_columns}
+    codes = {c: pd.factorize(shapes[c], sort=True)[0] for c in family.columns}
     codes = {column: values for column, values in codes.items() if values.any()}
     directions: list[tuple[str, ...]] = [(column,) for column in codes]
     # Two models differ in several columns at once.
     if len(model := tuple(column for column in family.architecture if column in codes)) > 1:
         directions.append(model)
     lines = {direction: _line_up(codes, direction) for direction in directions}
-    found = []
+    varying = []
     for column in (column for column in family.sizes if column in codes):
         siblings = [side for way, (_, *sides) in lines.items() if column not in way for side in sides]
-        x = np.log(shapes[column].to_numpy(float) + (column in family.may_be_zero))
-        found.append(Axis(column, x, *lines[column,], [side for side in siblings if side.max() > NONE]))
-    return found
+        x = np.log(shapes[column].to_numpy(float) + (1 - family.least(column)))
+        varying.append(Axis(column, x, *lines[column,], [side for side in siblings if side.max() > NONE]))
+    return varying
 
 
 def at(values: Array, positions: Array) -> Array:
@@ -72,7 +72,8 @@ def median_of(columns: Sequence[Array], rows: int) -> Array:
     [2.0, nan]
     """
     ordered = np.sort(np.column_stack([*columns, np.full(rows, np.nan)]), axis=1)
-    count, each = np.isfinite(ordered).sum(axis=1), np.arange(rows)
+    count = np.isfinite(ordered).sum(axis=1)
+    each = np.arange(rows)
     return (ordered[each, (count - 1) // 2] + ordered[each, count // 2]) / 2
 
 

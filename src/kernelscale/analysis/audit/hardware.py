@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from kernelscale.devices import Device
-from kernelscale.dtypes import known_precision
+from kernelscale.dtypes import known_precision, precision
 from kernelscale.kernels import Family
 from kernelscale.measurements import each_kernel
 
@@ -27,18 +27,20 @@ def least_ms(shapes: pd.DataFrame, family: Family, device: Device) -> pd.DataFra
     times = np.full((len(LIMITS), len(shapes)), np.nan)
     links = [term.name for term in family.terms if term.unit == "link byte"]
     for shape, rows in each_kernel(shapes, family):
-        dtype = known_precision(getattr(shape, family.dtype) if family.dtype else "float16")
-        if dtype is None:
+        if known_precision(family.dtype_of(shape)) is None:
             continue
         # A kernel with a narrow cache may do its arithmetic in that format too.
-        formats = [known_precision(getattr(shape, label)) for label in family.labels if "dtype" in label]
-        math_bits = min(one.math_bits for one in [dtype, *formats] if one)
+        dtypes = [
+            family.dtype_of(shape),
+            *(getattr(shape, label) for label in family.labels if "dtype" in label),
+        ]
+        narrowest = min(dtypes, key=lambda dtype: precision(dtype).math_bits)
         flops, moved = (family.least_work or family.work)(shape)
         counts = family.counts(shape) if links else {}
         # A switch that adds up what passes through it lets a GPU send its buffer only once.
         sent = np.minimum(sum(counts.get(name, 0) for name in links), moved)
-        times[0, rows] = 1e-9 * flops / device.tflops(math_bits)
-        times[1, rows] = 1e-9 * np.maximum(moved - CACHE_BYTES, 0) / device.memory_tb_per_s
-        times[2, rows] = 1e-9 * moved / (CACHE_SPEED_UP * device.memory_tb_per_s)
-        times[3, rows] = 1e-6 * sent / device.link_gb_per_s
+        times[0, rows] = device.peak_ms(flops, "FLOP", narrowest)
+        times[1, rows] = device.peak_ms(np.maximum(moved - CACHE_BYTES, 0), "byte")
+        times[2, rows] = device.peak_ms(moved, "byte") / CACHE_SPEED_UP
+        times[3, rows] = device.peak_ms(sent, "link byte")
     return pd.DataFrame(times.T, index=shapes.index, columns=list(LIMITS))

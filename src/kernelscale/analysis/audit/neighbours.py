@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from kernelscale._fit.layout import number_rows
 from kernelscale.analysis.audit.grid import NONE, Array, Axis, at, median_of, parallel
-from kernelscale.model.curves import number_rows
 
 OUTLIER_RATIO = 1.7  # the least distance from the expected latency
 WITNESS_RATIO = 1.25  # the least distance that each witness must see on its own
@@ -80,24 +80,25 @@ def _plausible(step: Array, anchor: Array, work: Array) -> Array:
     return np.clip(step, np.minimum(growth.min(axis=0), 0), np.maximum(growth.max(axis=0), 0))
 
 
-def scatter(found: Departures) -> Array:
+def scatter(judged: Departures) -> Array:
     """The distances that measure a table's roughness. Ends of curves are extrapolated, and left out."""
-    return np.abs(found.size[found.inside])
+    return np.abs(judged.size[judged.inside])
 
 
-def outliers(found: Departures) -> Array:
+def outliers(judged: Departures) -> Array:
     """The positions of the shapes that stand alone."""
-    limit = max(np.log(OUTLIER_RATIO), _noise_limit(found))
-    return np.flatnonzero(found.agreed & (np.abs(found.size) > limit))
+    limit = max(np.log(OUTLIER_RATIO), _noise_limit(judged))
+    return np.flatnonzero(judged.agreed & (np.abs(judged.size) > limit))
 
 
-def falls(axes: list[Axis], y: Array, kernel: Array, found: Departures, explained: Array) -> pd.DataFrame:
+def falls(axes: list[Axis], y: Array, kernel: Array, judged: Departures, explained: Array) -> pd.DataFrame:
     """Each `shape` that is much faster than the `smaller` one before it along `column`.
 
     The `explained` shapes already have a finding, and are stepped over. Where many curves of a `kernel` fall
     at the same step, the steepest is listed, and `covers` counts them all.
     """
-    limit, parts = max(-np.log1p(-FALL_SHARE), _noise_limit(found)), []
+    limit = max(-np.log1p(-FALL_SHARE), _noise_limit(judged))
+    parts = []
     for axis in axes:
         smaller: Array = axis.before
         while (skip := (smaller != NONE) & explained[smaller]).any():
@@ -106,7 +107,8 @@ def falls(axes: list[Axis], y: Array, kernel: Array, found: Departures, explaine
         fell = np.flatnonzero((was - y > limit) & (np.exp(was) - np.exp(y) > JITTER_MS) & ~explained)
         step, _ = number_rows([kernel, axis.x, at(axis.x, smaller)], len(y))
         fell = fell[np.argsort((y - was)[fell], kind="stable")]
-        falling, curves = np.bincount(step[fell])[step[fell]], np.bincount(step)[step[fell]]
+        falling = np.bincount(step[fell])[step[fell]]
+        curves = np.bincount(step)[step[fell]]
         shared = (falling >= SHARED_CURVES) & (falling >= SHARED_SHARE * curves)
         listed = pd.DataFrame({"shape": fell, "smaller": smaller[fell], "column": axis.column})
         listed["covers"] = np.where(shared, falling, 1)
@@ -121,7 +123,9 @@ def holes(axis: Axis, shapes: pd.DataFrame) -> pd.DataFrame:
 
     So a sweep that stops early, as all do for large shapes, has no holes.
     """
-    first, voters, lacking = axis.before == NONE, np.zeros(len(shapes)), []
+    first = axis.before == NONE
+    voters = np.zeros(len(shapes))
+    lacking = []
     for sibling in axis.siblings:
         corner = parallel(axis, sibling, axis.before)
         votes = (corner != NONE) | (first & (sibling != NONE))
@@ -139,7 +143,7 @@ def holes(axis: Axis, shapes: pd.DataFrame) -> pd.DataFrame:
     return shapes.iloc[counted["shape"]].assign(**{axis.column: counted["size"].to_numpy()})
 
 
-def _noise_limit(found: Departures) -> float:
+def _noise_limit(judged: Departures) -> float:
     """In a few rows, the fault itself would set the noise."""
-    distances = scatter(found)
+    distances = scatter(judged)
     return NOISE_MULTIPLE * float(np.median(distances)) if len(distances) >= ENOUGH_SHAPES else 0.0

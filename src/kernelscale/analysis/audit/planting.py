@@ -1,41 +1,5 @@
-"""Test the audit itself: spoil rows at random, and count how many it finds."""
+"""A released address of `kernelscale.experiments.planting`."""
 
-import warnings
-from collections.abc import Iterable
+from kernelscale.experiments.planting import planted_errors
 
-import numpy as np
-import pandas as pd
-
-from kernelscale.analysis.audit import audit
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
-from kernelscale.tables import Source, load
-
-
-def planted_errors(
-    table: Source, *, factor: float = 2.5, share: float = 0.005, seeds: Iterable[int] = range(5)
-) -> pd.DataFrame:
-    """Make a `share` of the rows `factor` times slower or faster, audit the table, and repeat for each seed.
-
-    Returns a row for each seed: how many rows were `planted`, how many of them were `found`, the number of
-    `others`, and how many of those were `flagged`. A finding of any check and severity counts.
-
-    >>> planted_errors("mla_decode", seeds=[0])[["planted", "found"]].sum().tolist()
-    [5, 5]
-    """
-    if not (0 < factor < np.inf and 0 < share < 1):
-        raise KernelscaleError(
-            f"Cannot plant errors with factor={factor} and share={share}. "
-            "Use a positive factor, and a share between 0 and 1."
-        )
-    clean, trials = load(table).reset_index(drop=True), []
-    for seed in seeds:
-        random = np.random.default_rng(seed)
-        rows = random.choice(len(clean), max(round(share * len(clean)), 1), replace=False)
-        factors = np.ones(len(clean))
-        factors[rows] = float(factor) ** random.choice([-1, 1], len(rows))
-        # Loading has warned once already.
-        with warnings.catch_warnings(action="ignore", category=KernelscaleWarning):
-            flagged = set(audit(clean.assign(latency=clean.latency * factors)).position.dropna())
-        found = len(flagged & set(rows))
-        trials.append((seed, len(rows), found, len(clean) - len(rows), len(flagged) - found))
-    return pd.DataFrame(trials, columns=["seed", "planted", "found", "others", "flagged"])
+__all__ = ["planted_errors"]

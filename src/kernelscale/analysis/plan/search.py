@@ -1,7 +1,7 @@
-"""Take shapes one at a time, each the one that removes the most doubt about all the others.
+"""Take shapes one at a time, each the one that removes the most posterior variance from all the others.
 
-Doubt is the posterior variance of log latency. Its matrix is dense, so a long list of candidates is sampled,
-and a large kernel is cut into blocks of similar curves, which compete for the budget.
+Measuring shape i gains Σⱼ wⱼ·Kᵢⱼ² / (Kᵢᵢ + noise). K is dense, so a long list of candidates is sampled, and a
+large kernel is cut into blocks of similar curves, which compete for the budget.
 """
 
 import heapq
@@ -11,8 +11,8 @@ from itertools import islice
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from kernelscale.analysis.plan_belief import Belief
-from kernelscale.model.correction import Array
+from kernelscale.analysis.plan.belief import Belief
+from kernelscale.kernels.base import Array
 
 POOL, POOL_PER_PICK, POOL_PER_KERNEL = 7000, 4, 200  # the least numbers of candidates to weigh
 MAX_PAIRS = 30e6  # in the matrices of all blocks together
@@ -20,13 +20,14 @@ BLOCK_ROWS = (400, 3000)
 STEPS_AT_ONCE = 48  # picks between two updates of a block's matrix
 
 
-def search(beliefs: list[Belief], budget: int, generator: np.random.Generator) -> Array:
+def greedy_search(beliefs: list[Belief], budget: int, generator: np.random.Generator) -> Array:
     """The `rows` of up to `budget` unmeasured shapes, best first."""
     candidates = sum(int((~belief.measured).sum()) for belief in beliefs)
     budget = min(budget, candidates)
     share = min(1.0, max(POOL, POOL_PER_PICK * budget) / candidates)
     rows = share * candidates + sum(int(belief.measured.sum()) for belief in beliefs)
-    limit, streams = int(np.clip(MAX_PAIRS / rows, *BLOCK_ROWS)), []
+    limit = int(np.clip(MAX_PAIRS / rows, *BLOCK_ROWS))
+    streams = []
     for belief in beliefs:
         free = generator.permutation(np.flatnonzero(~belief.measured))
         pool = free[: max(int(np.ceil(share * len(free))), POOL_PER_KERNEL)]
@@ -53,7 +54,8 @@ def _blocks(belief: Belief, some: Array, limit: int) -> list[Array]:
     if len(some) <= limit:
         return [some]
     places = belief.places(some)
-    order = np.lexsort([belief.position.size[some], belief.curve[some], places[:, places.std(0).argmax()]])
+    widest = places[:, places.std(axis=0).argmax()]
+    order = np.lexsort([belief.residuals.position.size[some], belief.residuals.curve[some], widest])
     halves = (some[np.sort(half)] for half in np.array_split(order, 2))
     return [block for half in halves for block in _blocks(belief, half, limit)]
 
@@ -73,26 +75,31 @@ def _pick(belief: Belief, block: Array, weights: Array, law_share: float) -> Ite
             gain = np.where(free, reach / variance, -np.inf)
             best = int(gain.argmax())
             yield float(gain[best]), int(rows[best])
-            free[best], earlier = False, steps[:step]
+            free[best] = False
+            earlier = steps[:step]
             steps[step] = (covariance[best] - earlier[:, best] @ earlier) / variance[best] ** 0.5
-            new, pull = steps[step], worth * steps[step]
-            reach += new * (new * (pull @ new) - 2 * (covariance @ pull - (earlier @ pull) @ earlier))
+            new = steps[step]
+            weighted = worth * new
+            reach += new * (
+                new * (weighted @ new) - 2 * (covariance @ weighted - (earlier @ weighted) @ earlier)
+            )
             variance = np.maximum(variance - new**2, noise)
         covariance -= steps.T @ steps
 
 
 def _given_measurements(belief: Belief, block: Array, law_share: float) -> tuple[Array, Array, Array]:
-    """The covariance and noise of a block's unmeasured shapes, and how far misses near them exceed both."""
+    """The covariance and noise of a block's unmeasured shapes, and how far nearby residuals exceed both."""
     known = int(belief.measured[block].sum())  # they come first
-    prior, noise = belief.covariance(block, law_share), belief.noise(block)
+    prior = belief.covariance(block, law_share)
+    noise = belief.noise(block)
     if not known:
         return prior, noise, np.ones(len(block))
     factor = cholesky(prior[:known, :known] + np.diag(noise[:known]), lower=True)
     root = solve_triangular(factor, np.eye(known), lower=True)
     told = root.astype(np.float32) @ prior[:known, known:]
-    # Each measurement's miss when forecast from the others, in standard deviations; 0.8 is the usual one.
-    misses = np.abs(root.T @ root @ belief.residuals[block[:known]]) / np.linalg.norm(root, axis=0)
-    surprise = np.where(belief.has_law, np.minimum(misses / 0.8, 4), 1)
+    # Each measurement's leave-one-out residual, in standard deviations; 0.8 is the usual one.
+    left_out = np.abs(root.T @ root @ belief.residuals.values[block[:known]]) / np.linalg.norm(root, axis=0)
+    surprise = np.where(belief.has_law, np.minimum(left_out / 0.8, 4), 1)
     spread = np.sqrt(prior.diagonal())
     nearness = np.maximum(prior[:known, known:] / np.outer(spread[:known], spread[known:]), 0.01) ** 4
     difficulty = (surprise @ nearness + (surprise.sum() + 5) / (known + 5)) / (nearness.sum(axis=0) + 1)

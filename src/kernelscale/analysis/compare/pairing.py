@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelscale.dtypes import canonical
+from kernelscale.errors import KernelscaleError
 from kernelscale.kernels import Family
-from kernelscale.measurements import UNSPECIFIED, work
+from kernelscale.labels import UNSPECIFIED, find_label
+from kernelscale.measurements import Measurements, work
 
 # These name the code that ran. Every other label says what was computed, and has to match.
 NAME_COLUMNS = ("kernel_source", "backend")
@@ -22,11 +23,17 @@ class Pairing(NamedTuple):
     notes: list[str]
 
 
-def pair(old: pd.DataFrame, new: pd.DataFrame, family: Family) -> Pairing:
-    """Match the rows of two prepared tables: by every label first, and then across kernel names."""
-    left, right, notes = _spelt_alike(old.reset_index(drop=True), new.reset_index(drop=True), family)
+def pair(old: Measurements, new: Measurements) -> Pairing:
+    """Match the rows of two tables: by every label first, and then across kernel names."""
+    family = old.family
+    if new.family is not family:
+        raise KernelscaleError(
+            f"The old table holds {family.name} kernels and the new one {new.family.name}, which do "
+            "different work. Use two tables of one family."
+        )
+    left, right, notes = _spelt_alike(old.rows, new.rows, family)
     names = [column for column in family.labels if column in NAME_COLUMNS]
-    keys = [column for column in family.text_columns + family.number_columns if column not in names]
+    keys = [column for column in family.columns if column not in names]
     left, right = (_described(rows, names, keys, family) for rows in (left, right))
     candidates = left.merge(right, on=keys, suffixes=("_old", "_new"))
     same = candidates[candidates.name_old == candidates.name_new]
@@ -38,7 +45,8 @@ def pair(old: pd.DataFrame, new: pd.DataFrame, family: Family) -> Pairing:
     rivals = _rivals(left, keys) | _rivals(right, keys)
     known_apart = [both in rivals for both in zip(others.name_old, others.name_new, strict=True)]
     is_clear = others.alone_old & others.alone_new & ~np.array(known_apart, bool)
-    renamed, unclear = others[is_clear], others[~is_clear]
+    renamed = others[is_clear]
+    unclear = others[~is_clear]
     if len(renamed):
         notes.append(
             f"{len(renamed):,} shapes are paired across kernel names, since each table has one kernel for "
@@ -50,8 +58,8 @@ def pair(old: pd.DataFrame, new: pd.DataFrame, family: Family) -> Pairing:
             f"their kernels are alternatives and not new names: {_name_pairs(unclear)}. To set one against "
             "another, keep one kernel of each table (--only-old and --only-new in a command)."
         )
-    found = pd.concat([same, renamed]).sort_values("row_old")
-    return Pairing(found.row_old.to_numpy(), found.row_new.to_numpy(), notes)
+    partners = pd.concat([same, renamed]).sort_values("row_old")
+    return Pairing(partners.row_old.to_numpy(), partners.row_new.to_numpy(), notes)
 
 
 def joined(rows: pd.DataFrame, columns: list[str]) -> "pd.Series[str]":
@@ -78,8 +86,12 @@ def _spelt_alike(
                 )
             continue
         # Only a label without an exact partner is respelt: a table may hold both 16-bit formats.
-        spare = {canonical(label): label for label in sorted(ours - theirs)}
-        swaps = {one: spare.pop(canonical(one)) for one in sorted(theirs - ours) if canonical(one) in spare}
+        spare = sorted(ours - theirs, reverse=True)
+        swaps = {}
+        for label in sorted(theirs - ours):
+            if (partner := find_label(label, spare)) is not None:
+                swaps[label] = partner
+                spare.remove(partner)
         spellings |= {f"{before} with {after}" for after, before in swaps.items()}
         new = new.assign(**{column: new[column].replace(swaps)})
     if spellings:

@@ -1,18 +1,17 @@
 """Choose the shapes that are most worth measuring."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from kernelscale.analysis.plan_belief import beliefs
-from kernelscale.analysis.plan_search import search
-from kernelscale.devices import find_device
-from kernelscale.dtypes import canonical
-from kernelscale.errors import KernelscaleError, KernelscaleWarning
+from kernelscale.analysis.plan.belief import beliefs
+from kernelscale.analysis.plan.search import greedy_search
+from kernelscale.checks import check_whole
+from kernelscale.errors import KernelscaleError, warn
 from kernelscale.kernels import Family, recognise
-from kernelscale.measurements import UNSPECIFIED, prepare, shape_columns
+from kernelscale.kernels.base import Array
+from kernelscale.labels import UNSPECIFIED, find_label
+from kernelscale.measurements import Measurements, read_measurements, shape_columns
 from kernelscale.tables import Source, load, read_shapes
 from kernelscale.tables.collection import is_name
 from kernelscale.tables.names import LATENCY_EXPONENTS
@@ -43,16 +42,15 @@ def plan(
     >>> len(chosen), chosen.index.is_unique, chosen.bmm_dtype.nunique()
     (40, True, 2)
     """
-    check_count("budget", budget, least=1)
-    check_count("seed", seed, least=0)
+    budget = check_whole("budget", budget)
+    seed = check_whole("seed", seed, least=0)
     given, typed = _read(shapes, family)
     known = None
     if measured is not None and not (isinstance(measured, pd.DataFrame) and len(measured) == 0):
-        known = prepare(measured, family)
+        known = read_measurements(measured, family)
+        warn(*known.warnings)
     kind = known.family if known else recognise(typed, family)
-    if missing := [
-        column for column in kind.dimensions if column not in typed and column not in kind.derived
-    ]:
+    if missing := [c for c in kind.dimensions if c not in typed and c not in kind.derived]:
         raise KernelscaleError(
             f"The candidates lack {', '.join(missing)}, which a {kind.name} shape needs. Add what is missing."
         )
@@ -61,33 +59,37 @@ def plan(
             f"The candidates are {recognise(typed).name} shapes, but the measurements are of {kind.name}. "
             "Plan each family on its own."
         )
-    rows = shape_columns(_spelt_as(known.rows, typed, kind) if known else typed, kind)
-    rows = rows.assign(latency=np.nan, place=np.arange(len(rows)))
+    offered = shape_columns(_spelt_as(known.rows, typed, kind) if known else typed, kind)
+    chosen = choose_shapes(kind, offered, known, budget, seed)
+
+    labels = list(kind.labels)
+    measured_kernels = [known.rows[labels]] if known else []
+    kernels = len(pd.concat([offered[labels], *measured_kernels]).drop_duplicates())
+    reached = len(pd.concat([offered[labels].iloc[chosen], *measured_kernels]).drop_duplicates())
+    if reached < kernels:
+        warn(
+            f"A budget of {budget:,} leaves {kernels - reached:,} of {kernels:,} kernels without a "
+            "measurement, so a fit cannot answer for them. Raise the budget, or plan for fewer dtypes and "
+            "backends."
+        )
+    return given.iloc[chosen]
+
+
+def choose_shapes(
+    family: Family, shapes: pd.DataFrame, known: Measurements | None, budget: int, seed: int
+) -> Array:
+    """`plan` for what `shape_columns` returns: the positions of the chosen rows. It gives no warning."""
+    rows = shapes.assign(latency=np.nan, place=np.arange(len(shapes)))
     if known:
         rows = pd.concat([known.rows.assign(place=-1), rows])
-    columns = list(kind.text_columns + kind.number_columns)
     # Sorting makes the choice independent of the order of the rows.
-    rows = rows.drop_duplicates(columns).sort_values(columns, ignore_index=True)
+    rows = rows.drop_duplicates(family.columns).sort_values(list(family.columns), ignore_index=True)
     if not (rows.place >= 0).any():
-        return given.iloc[:0]
-    device = find_device(known.stack.get("device", "")) if known else None
+        return np.empty(0, np.intp)
     with threadpool_limits(1):
-        found = beliefs(kind, rows, device)
-        chosen = search(found, budget, np.random.default_rng(seed))
-    if untouched := sum(not (b.measured.any() or np.isin(b.rows, chosen).any()) for b in found):
-        warnings.warn(
-            f"A budget of {budget:,} leaves {untouched:,} of {len(found):,} kernels without a measurement, "
-            "so a fit cannot answer for them. Raise the budget, or plan for fewer dtypes and backends.",
-            KernelscaleWarning,
-            stacklevel=2,
-        )
-    return given.iloc[rows.place.to_numpy()[chosen]]
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    """Refuse what is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise KernelscaleError(f"{name}={value!r} is not a count. Use a whole number, {least} or more.")
+        kernels = beliefs(family, rows, known.device if known else None)
+        chosen = greedy_search(kernels, budget, np.random.default_rng(seed))
+    return np.asarray(rows.place.to_numpy()[chosen])
 
 
 def _read(shapes: Source, family: str | None) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -125,8 +127,6 @@ def _spelt_as(measured: pd.DataFrame, shapes: pd.DataFrame, family: Family) -> p
                 )
             shapes = shapes.drop(columns=column)
         else:
-            spelling = {canonical(label): label for label in present}
-            others = set(shapes[column].unique()) - set(present)
-            renamed = {label: spelling.get(canonical(str(label)), label) for label in others}
+            renamed = {label: find_label(label, present) or label for label in shapes[column].unique()}
             shapes = shapes.assign(**{column: shapes[column].replace(renamed)})
     return shapes

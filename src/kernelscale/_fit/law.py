@@ -1,4 +1,10 @@
-"""A scaling law: counts from first principles, a fitted price for each, and a smooth roofline."""
+"""A scaling law: counts from first principles, a fitted coefficient for each, and a smooth roofline.
+
+    latency = Σ cᵢ·nᵢ + Σ over rooflines of (aᵖ + bᵖ + …)^(1/p)
+
+where each side a, b is itself a sum of terms cᵢ·nᵢ. As p grows this becomes the maximum of the roofline
+model, as in *How To Scale Your Model*.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,10 +21,10 @@ class Law:
 
     Attributes:
         terms: The costs that apply to this kernel.
-        prices_ms: Milliseconds per counted unit, for each term.
-        sharpness: The exponent p of each roofline, (a^p + b^p)^(1/p). At 1 the sides add up; when it is
-            large, only the slowest counts.
-        relative_errors: Standard errors of the logarithms of the prices, then of the sharpness.
+        coefficients_ms: Milliseconds per counted unit, for each term.
+        sharpness: The exponent p of each roofline. At 1 the sides add up; when it is large, only the
+            slowest counts.
+        relative_errors: Standard errors of the logarithms of the coefficients, then of the sharpness.
         median_error: The median relative error on the rows that were fitted.
 
     >>> launch, traffic = Term("launch", "overhead", "call", "1"), Term("traffic", "memory", "byte", "n")
@@ -27,7 +33,7 @@ class Law:
     """
 
     terms: tuple[Term, ...]
-    prices_ms: tuple[float, ...]
+    coefficients_ms: tuple[float, ...]
     sharpness: float
     relative_errors: tuple[float, ...] = ()
     median_error: float = 0.0
@@ -35,24 +41,25 @@ class Law:
     @cached_property
     def rooflines(self) -> list[list[list[int]]]:
         """The positions of the terms, by roofline and then by side."""
-        found: dict[str, dict[str, list[int]]] = {}
+        rooflines: dict[str, dict[str, list[int]]] = {}
         for position, term in enumerate(self.terms):
             if term.roofline:
-                found.setdefault(term.roofline, {}).setdefault(term.side, []).append(position)
-        return [list(sides.values()) for sides in found.values()]
+                sides = rooflines.setdefault(term.roofline, {})
+                sides.setdefault(term.side, []).append(position)
+        return [list(sides.values()) for sides in rooflines.values()]
 
     def contributions_ms(self, counts: Mapping[str, Number]) -> list[Number]:
         """Each term's part of the latency. Time in which sides overlap goes mostly to the slowest."""
-        parts = [price * counts[term.name] for term, price in zip(self.terms, self.prices_ms, strict=True)]
+        parts_ms = [c * counts[term.name] for term, c in zip(self.terms, self.coefficients_ms, strict=True)]
         for sides in self.rooflines:
-            times = [sum((parts[i] for i in side), _TINY_MS) for side in sides]
-            powers = [time**self.sharpness for time in times]
+            sides_ms = [sum((parts_ms[i] for i in side), _TINY_MS) for side in sides]
+            powers = [side_ms**self.sharpness for side_ms in sides_ms]
             scale = sum(powers) ** (1 / self.sharpness - 1)
-            for side, time, power in zip(sides, times, powers, strict=True):
-                visible = power * scale / time
+            for side, side_ms, power in zip(sides, sides_ms, powers, strict=True):
+                visible = power * scale / side_ms
                 for i in side:
-                    parts[i] = parts[i] * visible
-        return parts
+                    parts_ms[i] = parts_ms[i] * visible
+        return parts_ms
 
     def latency_ms(self, counts: Mapping[str, Number]) -> Number:
         """The law's latency for these counts."""
@@ -62,8 +69,8 @@ class Law:
         """The latency in milliseconds, its shares by bound (overhead, memory, compute), and those by term."""
         parts_ms = self.contributions_ms(counts)
         latency_ms = sum(parts_ms)
-        parts = [part_ms / latency_ms for part_ms in parts_ms]
+        term_shares = [part_ms / latency_ms for part_ms in parts_ms]
         by_bound = dict.fromkeys(BOUNDS, 0.0 * latency_ms)
-        for term, part in zip(self.terms, parts, strict=True):
-            by_bound[term.bound] = by_bound[term.bound] + part
-        return latency_ms, list(by_bound.values()), parts
+        for term, share in zip(self.terms, term_shares, strict=True):
+            by_bound[term.bound] = by_bound[term.bound] + share
+        return latency_ms, list(by_bound.values()), term_shares

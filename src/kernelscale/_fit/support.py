@@ -1,20 +1,43 @@
 """Where one kernel was measured, and how far a shape lies from there."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from kernelscale.kernels.base import Number
-from kernelscale.model.correction import Array, squared_distances
+from kernelscale._fit.gp import squared_distances
+from kernelscale._fit.layout import Curves
+from kernelscale.kernels.base import Array, Number
 
-BASES = ("measured", "interpolated", "extrapolated", "transferred")
 _STRIDE = 256.0  # more octaves than any curve spans, so that one sorted key serves all curves
 
 
+class Basis(IntEnum):
+    """What an estimate rests on, from the firmest to the weakest."""
+
+    MEASURED = 0
+    INTERPOLATED = 1
+    EXTRAPOLATED = 2
+    TRANSFERRED = 3
+
+
+BASES = tuple(basis.name.lower() for basis in Basis)
+
+
 class Surroundings(NamedTuple):
-    """For each of some curves: what was measured around it. Distances are in octaves."""
+    """For each of some curves: what was measured around it. Distances and sizes are in octaves.
+
+    Attributes:
+        nearest: The nearest measured curve.
+        apart: The distance to it.
+        is_measured: Whether it is this very curve.
+        is_new_model: Whether no measured curve has this model and split.
+        outside: How far the batch lies outside those measured for the model.
+        smallest: The smallest size that was measured at about this batch.
+        largest: The largest.
+    """
 
     nearest: Array
     apart: Array
@@ -29,7 +52,7 @@ class Distance(NamedTuple):
     """How far shapes lie from the measurements, in octaves.
 
     Attributes:
-        basis: A position in `BASES`.
+        basis: A `Basis`.
         gap: To the nearest measured size on the nearest curve.
         beyond: Past the range of sizes measured around the shape.
         apart: To the nearest measured curve.
@@ -49,7 +72,7 @@ def octaves(size: Number) -> Number:
     >>> float(octaves(1024)), float(octaves(0))
     (10.0, -1.0)
     """
-    return np.log2(size + (size == 0) * 0.5)
+    return np.log2(np.maximum(size, 0.5))
 
 
 @dataclass(frozen=True)
@@ -73,6 +96,11 @@ class Support:
     latency_ms: Array
 
     @cached_property
+    def fixed(self) -> Array:
+        """For each curve, its values of `Layout.fixed`."""
+        return np.column_stack([self.models[:, 1:], self.batches])
+
+    @cached_property
     def _keys(self) -> Array:
         return np.concatenate([[-np.inf], self.curve * _STRIDE + octaves(self.size), [np.inf]])
 
@@ -87,24 +115,26 @@ class Support:
         of_curve = [numbers.setdefault(tuple(model), len(numbers)) for model in self.models.tolist()]
         return numbers, np.array(of_curve)
 
-    def surroundings(self, models: Array, batches: Array, coordinates: Array) -> Surroundings:
-        """Describe the measurements around curves given as in the attributes."""
+    def surroundings(self, curves: Curves) -> Surroundings:
+        """Describe the measurements around these curves."""
+        models, batches, coordinates = curves
         numbers, of_curve = self._model_numbers
         squares = squared_distances(coordinates, self.coordinates)
         model = np.array([numbers.get(tuple(row), -1) for row in models.tolist()])
         # A new model borrows the range of the measured model that is most like it.
-        peers = np.where(model < 0, of_curve[squares.argmin(axis=1)], model)[:, None] == of_curve
+        is_new_model = model < 0
+        peers = np.where(is_new_model, of_curve[squares.argmin(axis=1)], model)[:, None] == of_curve
         excess = octaves(batches)[:, None, :] - octaves(self.batches)
         above = np.where(peers, np.maximum(excess, 0).sum(axis=2), np.inf)
         below = np.where(peers, np.maximum(-excess, 0).sum(axis=2), np.inf)
-        is_same = (above + below == 0) & (model >= 0)[:, None]
-        nearest = (squares - is_same).argmin(axis=1)
-        least_above, least_below = above.min(axis=1, keepdims=True), below.min(axis=1, keepdims=True)
+        is_same = (above + below == 0) & ~is_new_model[:, None]
+        least_above = above.min(axis=1, keepdims=True)
+        least_below = below.min(axis=1, keepdims=True)
         return Surroundings(
-            nearest=nearest,
+            nearest=np.where(is_same, -1, squares).argmin(axis=1),
             apart=np.sqrt(squares.min(axis=1).round(9)),
             is_measured=is_same.any(axis=1),
-            is_new_model=model < 0,
+            is_new_model=is_new_model,
             outside=(least_above + least_below)[:, 0],
             smallest=np.where(below == least_below, self._ranges[0], np.inf).min(axis=1),
             largest=np.where(above == least_above, self._ranges[1], -np.inf).max(axis=1),
@@ -115,12 +145,17 @@ class Support:
         place = octaves(size)
         key = around.nearest[curve] * _STRIDE + place
         right = self._keys.searchsorted(key)
-        to_left, to_right = key - self._keys[right - 1], self._keys[right] - key
-        row = right - 1 - (to_left < to_right)
+        to_left = key - self._keys[right - 1]
+        to_right = self._keys[right] - key
+        row = np.where(to_left < to_right, right - 2, right - 1)  # the keys start with a sentinel
         is_measured = around.is_measured[curve] & (self.size[row] == size)
-        under, over = around.smallest[curve] - place, place - around.largest[curve]
-        beyond = around.outside[curve] + under * (under > 1e-12) + over * (over > 1e-12)
-        is_new = around.is_new_model[curve]
-        basis = 3 * is_new + ~(is_new | is_measured) * (1 + (beyond > 0))
+        beyond = around.outside[curve]
+        for past_end in (around.smallest[curve] - place, place - around.largest[curve]):
+            beyond = beyond + np.where(past_end > 1e-12, past_end, 0)
+        basis = np.select(
+            [around.is_new_model[curve], is_measured, beyond > 0],
+            [Basis.TRANSFERRED, Basis.MEASURED, Basis.EXTRAPOLATED],
+            default=Basis.INTERPOLATED,
+        )
         measured_ms = np.where(is_measured, self.latency_ms[row], np.nan)
         return Distance(basis, np.minimum(to_left, to_right), beyond, around.apart[curve], measured_ms)

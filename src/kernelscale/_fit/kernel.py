@@ -7,17 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelscale.kernels.base import Number, Shape
-from kernelscale.model.correction import Array, Layer
-from kernelscale.model.curves import Layout, number_rows
-from kernelscale.model.law import Law
-from kernelscale.model.support import Distance, Support, Surroundings
+from kernelscale._fit.gp import Layer, Position
+from kernelscale._fit.law import Law
+from kernelscale._fit.layout import Layout
+from kernelscale._fit.support import Support, Surroundings, octaves
+from kernelscale.kernels.base import Array, Number, Shape
 
 _PAIRS_AT_ONCE = 500_000  # of asked and measured curves; bounds the memory
 
 
 class Answer(NamedTuple):
-    """What a kernel's model says about shapes, before an interval is put around it."""
+    """What a kernel's model says about shapes, before an interval is put around it.
+
+    The fields from `basis` to `measured_ms` are those of `Distance`. `roughness` is the nearest curve's, and
+    `novelty` is how far the shares exceed any that were measured.
+    """
 
     latency_ms: Number
     law_ms: Number
@@ -31,6 +35,11 @@ class Answer(NamedTuple):
     measured_ms: Number
     roughness: Number
     novelty: Number
+
+    @property
+    def bound(self) -> Number:
+        """The position in `BOUNDS` of the largest share."""
+        return np.array([self.overhead_share, self.memory_share, self.compute_share]).argmax(axis=0)
 
     @classmethod
     def from_rows(cls, answers: Array) -> "Answer":
@@ -57,6 +66,7 @@ class KernelModel:
         roughness: For each measured curve, how much its residuals change from one size to the next.
         largest_shares: The most that overhead, memory and compute made up of any measurement. A shape
             with more is in a regime that the table barely shows.
+        has_converged: Whether the correction's solver did.
     """
 
     layout: Layout
@@ -66,6 +76,7 @@ class KernelModel:
     support: Support
     roughness: Array
     largest_shares: tuple[float, ...]
+    has_converged: bool = True
 
     def answer_one(self, condition: int, numbers: Mapping[str, float]) -> Answer:
         """Answer for one shape, remembering its curve for the next call."""
@@ -74,19 +85,16 @@ class KernelModel:
 
     def answer(self, condition: int, numbers: Mapping[str, Array]) -> Array:
         """Answer for many shapes: a row for each field of `Answer`, a column for each shape."""
-        rows, fixed = len(numbers[self.layout.swept[0]]), [numbers[column] for column in self.layout.fixed]
-        curve, first = number_rows(fixed, rows)
-        distinct = np.array([column[first] for column in fixed]).reshape(len(fixed), len(first)).T
-        answers = np.empty((len(Answer._fields), rows))
+        curve, fixed = self.layout.distinct_curves(numbers)
+        answers = np.empty((len(Answer._fields), len(curve)))
         step = max(1, _PAIRS_AT_ONCE // len(self.support.models))
-        for start in range(0, len(distinct), step):
-            part = slice(None) if len(distinct) <= step else (curve >= start) & (curve < start + step)
-            shape = self.layout.shape(condition, {name: values[part] for name, values in numbers.items()})
-            prepared = self._prepare(condition, distinct[start : start + step])
-            for field, values in zip(
-                answers, self._answer(shape, prepared, curve[part] - start), strict=True
-            ):
-                field[part] = values
+        for start in range(0, len(fixed), step):
+            rows = slice(None) if len(fixed) <= step else (curve >= start) & (curve < start + step)
+            shape = self.layout.shape(condition, {name: values[rows] for name, values in numbers.items()})
+            prepared = self._prepare(condition, fixed[start : start + step])
+            answer = self._answer(shape, prepared, curve[rows] - start)
+            for field, values in zip(answers, answer, strict=True):
+                field[rows] = values
         return answers
 
     @cached_property
@@ -101,16 +109,25 @@ class KernelModel:
         # Outside the measured curves the correction holds its last value, and the law alone moves.
         inside = np.clip(curves.coordinates, self.anchors.min(axis=0), self.anchors.max(axis=0))
         profiles = [layer.profiles(inside, self.anchors) for layer in self.layers]
-        return _Prepared(profiles, self.support.surroundings(*curves))
+        return _Prepared(profiles, self.support.surroundings(curves))
 
     def _answer(self, shape: Shape, prepared: _Prepared, curve: Number) -> Answer:
-        law_ms, position = self.layout.locate(self.law, shape)
+        family = self.layout.family
+        size = family.size_of(shape)
+        law_ms, shares, term_shares = self.law.latency_and_shares(family.counts(shape))
+        position = Position(octaves(size), np.log2(family.load(shape)), shares, term_shares)
         layers = zip(self.layers, prepared.profiles, strict=True)
         correction = sum(layer.value(profiles, curve, position) for layer, profiles in layers)
-        distance: Distance = self.support.distance(prepared.around, curve, self.layout.family.size_of(shape))
-        overhead, memory, compute = position.shares
-        excesses = [share - most for share, most in zip(position.shares, self.largest_shares, strict=True)]
-        novelty = sum(excess * (excess > 0) for excess in excesses) + 1 / len(self.support.size)
-        roughness = self.roughness[prepared.around.nearest[curve]]
-        latency_ms = law_ms * np.exp(correction)
-        return Answer(latency_ms, law_ms, overhead, memory, compute, *distance, roughness, novelty)
+        excesses = [
+            np.maximum(share - most, 0) for share, most in zip(shares, self.largest_shares, strict=True)
+        ]
+        return Answer._make(
+            (
+                law_ms * np.exp(correction),
+                law_ms,
+                *shares,
+                *self.support.distance(prepared.around, curve, size),
+                self.roughness[prepared.around.nearest[curve]],
+                sum(excesses) + 1 / len(self.support.size),
+            )
+        )

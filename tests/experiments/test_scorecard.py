@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.analysis.scorecard import OURS, PEER, by_distance, error_ratios, published
+from kernelscale.experiments.scorecard import OURS, PEER, by_distance, error_ratios, published
 
 
 def test_a_cell_that_the_peer_does_not_answer_has_no_ratio():

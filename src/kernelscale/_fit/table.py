@@ -1,0 +1,98 @@
+"""All that was fitted to one table, and which of its kernels a shape's labels name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelscale._fit.intervals import Intervals
+from kernelscale._fit.kernel import KernelModel
+from kernelscale.devices import Device, find_device
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.kernels.base import Family
+from kernelscale.labels import find_label
+
+
+class Choice(NamedTuple):
+    """The kernels that could answer, and what a shape for them may leave out.
+
+    There are several kernels only where the framework picks one by shape; the nearest then answers.
+    """
+
+    kernels: list[KernelModel]
+    condition: int
+    text: dict[str, str]
+    defaults: dict[str, float]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TableFit:
+    """What an `Estimator` holds and a saved file stores. The fields are described there."""
+
+    kernels: tuple[KernelModel, ...]
+    intervals: Intervals | None
+    stack: Mapping[str, str]
+    checksum: str
+    other_columns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def family(self) -> Family:
+        """The kind of kernel."""
+        return self.kernels[0].layout.family
+
+    @property
+    def device(self) -> Device | None:
+        """The GPU's peaks, if they are known."""
+        return find_device(self.stack.get("device", ""))
+
+
+def choose(fit: TableFit, given: Mapping[str, object]) -> Choice:
+    """Find the kernel that these labels name. A label may be left out if the others settle it."""
+    options = [
+        Choice([kernel], condition, kernel.layout.text(condition), {})
+        for kernel in fit.kernels
+        for condition in range(len(kernel.layout.conditions))
+    ]
+    columns = fit.family.text_columns[::-1]
+    settled: list[str] = []
+    for column in (column for column in columns if column in given):
+        present = sorted({option.text[column] for option in options})
+        label = find_label(given[column], present)
+        if label is None:
+            context = f" with {' and '.join(settled)}" if settled else ""
+            raise KernelscaleError(
+                f"The table has no {column}={given[column]!r}{context}, and no other label stands in for it. "
+                + choices(given[column], present)
+            )
+        if len(present) > 1:
+            settled.append(f"{column}={label!r}")
+        options = [option for option in options if option.text[column] == label]
+    kernels = [option.kernels[0] for option in options]
+    for column in columns:
+        present = sorted({option.text[column] for option in options})
+        if len(present) > 1 and not (column == "kernel_source" and _is_picked_by_shape(kernels)):
+            raise KernelscaleError(
+                f"The shape lacks {column}, which has several values in this table. "
+                f"Choose from: {', '.join(present)}."
+            )
+    return options[0]._replace(kernels=kernels, defaults=_defaults(kernels))
+
+
+def _is_picked_by_shape(kernels: list[KernelModel]) -> bool:
+    """Whether no shape was measured under two of these kernels."""
+    if len({kernel.layout.swept for kernel in kernels}) > 1:
+        return False
+    supports = [kernel.support for kernel in kernels]
+    shapes = np.vstack([np.column_stack([s.models[s.curve], s.batches[s.curve], s.size]) for s in supports])
+    return len(np.unique(shapes, axis=0)) == len(shapes)
+
+
+def _defaults(kernels: list[KernelModel]) -> dict[str, float]:
+    """The settings' defaults, and every number for which these kernels have one value."""
+    layout = kernels[0].layout
+    fixed = np.vstack([kernel.support.fixed for kernel in kernels])
+    columns = zip(layout.fixed, fixed.T, strict=True)
+    single = {column: float(values[0]) for column, values in columns if np.ptp(values) == 0}
+    return {**layout.family.settings, **single}

@@ -1,0 +1,158 @@
+"""What a comparison holds, and how it reads as plain text."""
+
+from dataclasses import dataclass
+from textwrap import fill
+
+import numpy as np
+import pandas as pd
+
+_SHOWN = 5
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """What `compare` returns. Print it, or use its tables. A ratio is new over old, so above 1 is slower.
+
+    Attributes:
+        title: The family and the two stacks.
+        overall: One row, or none if no shape is shared: the `shapes` and `curves` behind it, their geometric
+            mean `ratio`, its 95% interval from `low` to `high`, and the percentiles `p10` and `p90` of single
+            shapes. Rows of a curve move together, so the interval counts curves; one curve gives none.
+        by_kernel: The same for each `kernel`. An arrow in its name leads from the old label to the new.
+        by_regime: The same for each `regime`: what dominates the old law, of overhead, memory and compute.
+        regressions: The rows of `shared` that slowed most, at most one for each curve of a kernel.
+        coefficients: Both laws, fitted to the shared shapes alone: each `term`'s `old` and `new` value, its
+            `effect` (the mean ratio if it alone had changed), and whether it `moved` by over two standard
+            errors and 1% of the time. Terms can stand in for each other, so this is a lead, not a profile.
+        shared: A row for each shared shape, with the old labels: `kernel`, `old_ms`, `new_ms`, `ratio`,
+            `regime`, `curve`, and whether the latency seems `copied`.
+        only_old: The shapes of the old table that have no partner, with their `latency` and `kernel`.
+        only_new: Those of the new table.
+        notes: What was paired, assumed or noticed.
+    """
+
+    title: str
+    overall: pd.DataFrame
+    by_kernel: pd.DataFrame
+    by_regime: pd.DataFrame
+    regressions: pd.DataFrame
+    coefficients: pd.DataFrame
+    shared: pd.DataFrame
+    only_old: pd.DataFrame
+    only_new: pd.DataFrame
+    notes: tuple[str, ...]
+
+    @property
+    def ratio(self) -> float:
+        """The geometric mean of new over old; NaN if no shape is shared."""
+        return float(self.overall.ratio.iloc[0]) if len(self.overall) else np.nan
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether every shared shape has the same latency in both tables."""
+        return bool(len(self.shared) and self.shared.copied.all())
+
+    @property
+    def headline(self) -> str:
+        """The answer in a sentence."""
+        if self.shared.empty:
+            return "The tables share no shape, so there is no ratio. The notes say what keeps them apart."
+        shapes = "1 shared shape" if len(self.shared) == 1 else f"{len(self.shared):,} shared shapes"
+        if self.is_copy:
+            return f"On {shapes}, one table is a copy of the other."
+        low, high = self.overall[["low", "high"]].iloc[0]
+        interval = "one curve, so no interval" if np.isnan(low) else f"95% interval {low:.3f} to {high:.3f}"
+        return f"On {shapes}, the new table takes {self.ratio:.3f} times as long as the old ({interval})."
+
+    def __repr__(self) -> str:
+        return _describe(self)
+
+
+def _describe(comparison: Comparison) -> str:
+    """The answer first, then the tables behind it, then the notes."""
+    parts = [_wrap(comparison.title), _wrap(comparison.headline)]
+    if len(comparison.shared):
+        parts += [f"By kernel\n{_ratios(comparison.by_kernel)}"]
+        if len(comparison.by_regime):
+            parts += [f"By regime, which is what dominates the old law\n{_ratios(comparison.by_regime)}"]
+        parts += [_regressions(comparison), _coefficients(comparison.coefficients)]
+    for side, rows in (("old", comparison.only_old), ("new", comparison.only_new)):
+        if len(rows):
+            counts = rows.kernel.value_counts()
+            listed = [f"{_line(kernel)} ({count:,})" for kernel, count in counts.head(_SHOWN).items()]
+            more = f"; and {len(counts) - _SHOWN} more kernels" if len(counts) > _SHOWN else ""
+            parts += [_wrap(f"Only in the {side} table: {len(rows):,} shapes. {'; '.join(listed)}{more}.")]
+    notes = "\n".join(_wrap(f"- {note}", "  ") for note in comparison.notes)
+    return "\n\n".join(filter(None, [*parts, notes and f"Notes\n{notes}"]))
+
+
+def _line(value: object) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def _wrap(sentence: str, indent: str = "") -> str:
+    return fill(_line(sentence), 78, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    """Right-aligned columns, and a last one that may be as long as it likes."""
+    lines = [[_line(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(len(row[column]) for row in lines) for column in range(len(header) - 1)]
+    return "\n".join("  ".join(["", *map(str.rjust, row, widths), row[-1]]) for row in lines)
+
+
+def _ratios(groups: pd.DataFrame) -> str:
+    name = str(groups.columns[0])
+    rows = [
+        [
+            f"{row['ratio']:.3f}",
+            "-" if pd.isna(row["low"]) else f"{row['low']:.3f} to {row['high']:.3f}",
+            f"{row['p10']:.2f} to {row['p90']:.2f}",
+            f"{row['shapes']:,}",
+            row[name],
+        ]
+        for row in groups.to_dict("records")
+    ]
+    return _table(["new/old", "95% interval", "middle 80%", "shapes", name], rows)
+
+
+def _regressions(comparison: Comparison) -> str:
+    worst = comparison.regressions.head(_SHOWN)
+    if worst.empty:
+        return "No shared shape is slower."
+    columns = list(worst.columns[: list(worst.columns).index("kernel")])
+    columns = [column for column in columns if comparison.shared[column].nunique() > 1] or columns
+    rows = [
+        [
+            f"{row['ratio']:.3f}",
+            f"{row['old_ms']:.4g}",
+            f"{row['new_ms']:.4g}",
+            " ".join(f"{column}={row[column]}" for column in columns if column != "kernel_source")
+            + (f" ({row['kernel_source']})" if "kernel_source" in columns else ""),
+        ]
+        for row in worst.to_dict("records")
+    ]
+    table = _table(["new/old", "old ms", "new ms", "shape"], rows)
+    return f"Largest regressions, each the worst of its curve and a single timing\n{table}"
+
+
+def _coefficients(changes: pd.DataFrame) -> str:
+    if changes.empty:
+        return ""
+    moved = changes[changes.moved]
+    if moved.empty:
+        return "No coefficient moved by both two standard errors and 1% of the time."
+    rows = [
+        [
+            f"{row['effect']:.3f}",
+            row["term"],
+            f"{row['old']:.4g}",
+            f"{row['new']:.4g}",
+            row["unit"],
+            row["kernel"],
+        ]
+        for row in moved.head(2 * _SHOWN).to_dict("records")
+    ]
+    table = _table(["effect", "term", "old", "new", "unit", "old kernel"], rows)
+    shown = f" ({len(rows)} of {len(moved)})" if len(rows) < len(moved) else ""
+    return f"Coefficients that moved{shown}; the effect is new/old if that one alone had changed\n{table}"
