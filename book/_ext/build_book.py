@@ -18,7 +18,8 @@ from joblib import Parallel, delayed, parallel_config
 from kernelscale.cli import plain_messages, tell
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import replacing
-from kernelscale.publish.run import require_book_extra, run_notebook
+from kernelscale.publish.needs import require_book_extra
+from kernelscale.publish.run import run_notebook
 from kernelscale.tables.collection import FOLDER_VARIABLE, has_collection
 
 Report = Callable[[str], None]

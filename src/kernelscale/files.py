@@ -1,15 +1,26 @@
-"""Find the files that ship with the package, and write outputs without losing anything."""
+"""Find the package's own files, read bounded inputs, and write outputs without losing anything."""
 
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from kernelscale.errors import KernelscaleError
 
 PathLike = str | os.PathLike[str]
+
+_ALSO_AN_INPUT = "it is also an input, which would be lost. Choose another name."
+_guarded: set[Path] = set()
+
+
+class OutputOpened(BaseException):
+    """Stops work that opens its own output. No reader's ``except`` may take it for a bad file and go on."""
 
 
 def resource(name: str) -> Path:
@@ -63,7 +74,7 @@ def check_output(path: PathLike, *, inputs: Iterable[PathLike] = ()) -> Path:
     # realpath writes through a symbolic link, where a rename would replace the link.
     target = Path(os.path.realpath(_expanded(path)))
     try:
-        obstacle = _obstacle(target, inputs)
+        obstacle = _obstacle(path, target, inputs)
     except OSError as error:
         raise _write_error(path, error) from error
     if obstacle:
@@ -72,12 +83,41 @@ def check_output(path: PathLike, *, inputs: Iterable[PathLike] = ()) -> Path:
 
 
 @contextmanager
+def guarding(output: PathLike) -> Iterator[None]:
+    """Refuse an output that cannot be written, and stop the block as soon as anything opens that file.
+
+    So nothing needs a list of what the work will read: a table behind a name, a side file or a cached fit.
+
+    >>> table = resource("data") / "moe_perf.txt"
+    >>> with TemporaryDirectory() as folder, guarding(copy := shutil.copy(table, folder)):
+    ...     Path(copy).read_text()
+    Traceback (most recent call last):
+    kernelscale.errors.KernelscaleError: Cannot write ...moe_perf.txt: it is also an input...
+    """
+    target = check_output(output)
+    forbid_opening(target)
+    try:
+        yield
+    except OutputOpened as stop:
+        raise KernelscaleError(str(stop)) from None
+    finally:
+        _guarded.discard(target)
+
+
+def forbid_opening(target: PathLike) -> None:
+    """From now on, raise `OutputOpened` when this process opens the existing file ``target``."""
+    if Path(target).is_file():
+        _watch_opens()
+        _guarded.add(Path(target))
+
+
+@contextmanager
 def replacing(path: PathLike, *, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
     """Yield a temporary path, and move it onto ``path`` only if the block succeeds.
 
     The temporary path has the same suffix as ``path``. An output that is one of ``inputs`` is refused.
+    One that is an open stream, such as /dev/stdout, is added to and not replaced.
 
-    >>> from tempfile import TemporaryDirectory
     >>> with TemporaryDirectory() as folder:
     ...     with replacing(f"{folder}/out.txt") as draft:
     ...         _ = draft.write_text("done")
@@ -85,36 +125,73 @@ def replacing(path: PathLike, *, inputs: Iterable[PathLike] = ()) -> Iterator[Pa
     'done'
     """
     target = check_output(path, inputs=inputs)
-    draft = target.with_name(f".draft-{secrets.token_hex(6)}{Path(path).suffix}")
+    suffix = Path(path).suffix
+    descriptor = _descriptor(path)
     try:
-        draft.touch(exist_ok=False)  # unlike mkstemp, this gives the umask's usual permissions
+        with _replaced(target, suffix) if descriptor is None else _streamed(descriptor, suffix) as draft:
+            yield draft
     except OSError as error:
         raise _write_error(path, error) from error
+
+
+@contextmanager
+def _replaced(target: Path, suffix: str) -> Iterator[Path]:
+    draft = target.with_name(f".draft-{secrets.token_hex(6)}{suffix}")
     try:
+        draft.touch(exist_ok=False)  # unlike mkstemp, this gives the umask's usual permissions
         if target.exists():
             shutil.copymode(target, draft)
         yield draft
         draft.replace(target)
-    except OSError as error:
-        raise _write_error(path, error) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _streamed(descriptor: int, suffix: str) -> Iterator[Path]:
+    with TemporaryDirectory() as folder, os.fdopen(descriptor, "wb", closefd=False) as stream:
+        draft = Path(folder, f"draft{suffix}")
+        yield draft
+        stream.write(draft.read_bytes())
+
+
+def _descriptor(path: PathLike) -> int | None:
+    """The open stream that a path leads to: standard output or error, or the N of /dev/fd/N."""
+    link = _expanded(path)
+    is_numbered = link.name.isdecimal() and _same_file(link.parent, "/dev/fd")
+    for descriptor in [int(link.name)] if is_numbered else [1, 2]:
+        with suppress(OSError):
+            if os.path.samestat(link.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+@cache  # a hook cannot be removed, so there is only ever one
+def _watch_opens() -> None:
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int):
+            for target in list(_guarded):
+                if _same_file(target, os.fsdecode(arguments[0])):
+                    raise OutputOpened(f"Cannot write {target}: {_ALSO_AN_INPUT}")
+
+    sys.addaudithook(on_event)
 
 
 def _expanded(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's version raises on "~x")
 
 
-def _obstacle(target: Path, inputs: Iterable[PathLike]) -> str | None:
+def _obstacle(path: PathLike, target: Path, inputs: Iterable[PathLike]) -> str | None:
     if target.is_dir():
         return "it is a folder. Give a file name."
+    if target.is_file() and any(_same_file(target, source) for source in inputs):
+        return _ALSO_AN_INPUT
+    if _descriptor(path) is not None:
+        return None
     if not target.parent.is_dir():
         return f"the folder {target.parent} does not exist. Create it, or choose another path."
-    if target.exists():
-        if not target.is_file():
-            return "it is not a regular file. Give a file name."
-        if any(_same_file(target, source) for source in inputs):
-            return "it is also an input, which would be lost. Choose another name."
+    if target.exists() and not target.is_file():
+        return "it is not a regular file. Give a file name."
     if not os.access(target.parent, os.W_OK) or (target.exists() and not os.access(target, os.W_OK)):
         return "you have no permission to write there. Choose another path."
     return None
@@ -122,8 +199,8 @@ def _obstacle(target: Path, inputs: Iterable[PathLike]) -> str | None:
 
 def _same_file(target: Path, source: PathLike) -> bool:
     try:
-        return target.samefile(Path(source).expanduser())
-    except (OSError, RuntimeError, ValueError):  # an input may be a bundled name rather than a file
+        return target.samefile(_expanded(source))
+    except (OSError, ValueError):  # an input may be a bundled name rather than a file
         return False
 
 

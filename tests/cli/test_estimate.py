@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.cli.common import Format, render
+from kernelscale.cli.printing import Format, render
 
 KERNEL = "op_name=mla_gen_pre bmm_dtype=bf16"
 ONE = f"{KERNEL} num_heads=16 num_tokens=300"
@@ -58,6 +58,45 @@ def test_an_output_takes_its_format_from_its_name_and_can_be_asked_again(cli):
     first, second = pd.read_csv("first.csv"), pd.read_json("second.json")
     assert list(first) == list(second)
     assert first.latency_ms[0] == pytest.approx(second.latency_ms[0])
+
+
+def test_other_columns_are_carried_to_the_output_in_every_format(cli, model):
+    Path("shapes.csv").write_text("layer,num_tokens,name,num_layers\nattn,300,a,61\nmlp,300,b,61\n")
+    line = f"estimate mla_bmm {KERNEL} num_heads=16 --shapes shapes.csv --format"
+    answer = SHAPE | asdict(model.estimate(**SHAPE))
+    assert json.loads(cli(line, "json")[1]) == [
+        pytest.approx(answer | {"layer": "attn", "name": "a", "num_layers": 61}),
+        pytest.approx(answer | {"layer": "mlp", "name": "b", "num_layers": 61}),
+    ]
+    assert pd.read_csv(io.StringIO(cli(line, "csv")[1])).layer.tolist() == ["attn", "mlp"]
+    assert all(word in cli(line, "table")[1] for word in ("layer ", "attn", "mlp", "num_layers=61"))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "said"),
+    [
+        ("num_token\n3\n", "Did you mean 'num_tokens'"),
+        ("n_tokens\n3\n", "Did you mean 'num_tokens'"),
+        ("num_tokens,num_head\n3,8\n", "Did you mean 'num_heads'"),
+        ("num_tokens,layer,device\n3,attn,NVIDIA B200\n", "device='NVIDIA B200'"),
+    ],
+)
+def test_a_misspelt_or_contradicted_column_is_not_carried(cli, shapes, said):
+    Path("shapes.csv").write_text(shapes)
+    status, _, err = cli(f"estimate mla_bmm {KERNEL} num_heads=16 --shapes shapes.csv")
+    assert status == 2
+    assert said in err
+
+
+def test_a_table_aligns_by_width_on_screen_and_folds_long_text():
+    frame = pd.DataFrame({"name": ["注意", "word " * 16 + "end"], "ms": [12345.6, None]})
+    assert render(frame, Format.TABLE).splitlines() == [
+        "name" + " " * 82 + "ms",
+        "─" * 88,
+        "注意" + " " * 78 + "12,346",
+        "word " * 16 + " " * 7 + "-",
+        "end",
+    ]
 
 
 def test_a_saved_estimator_answers_like_its_table(cli, model):

@@ -7,8 +7,6 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.cli.common import input_paths
-from kernelscale.files import resource
 
 
 @pytest.fixture
@@ -74,7 +72,3 @@ def test_a_refusal_is_one_message(cli, line, said):
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert said in err
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"kept.json": "{}"}
-
-
-def test_a_bundled_table_s_file_counts_as_an_input():
-    assert input_paths("moe", None, "mine.csv") == [resource("data") / "moe_perf.txt", "mine.csv"]

@@ -50,3 +50,10 @@ def test_refusals_are_one_message(alone, line, message):
     assert (status, out) == (2, "")
     assert message in err
     assert json.loads(Path("config.json").read_text()) == CONFIG
+
+
+def test_a_config_past_the_limit_is_refused_by_its_size(alone):
+    Path("config.json").write_text(json.dumps(CONFIG | {"padding": "x" * 17_000_000}))
+    status, _, err = alone("model config.json")
+    assert status == 2
+    assert "past the limit of 16 MB" in err

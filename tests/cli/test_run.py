@@ -98,6 +98,29 @@ def test_bad_input_gets_one_plain_message(command, arguments, expected):
     assert not Path("out.html").exists()
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        '# %% tags=["parameters"]\ntables = ["table.csv"]\n\n# %%\n[open(name).read() for name in tables]\n',
+        "# %%\ntry:\n    open('table.csv').read()\nexcept Exception:\n    pass\n",
+    ],
+)
+def test_a_table_that_the_notebook_reads_is_never_replaced(command, cells):
+    Path("reader.py").write_text(cells)
+    Path("table.csv").rename("{prefix}.html")
+    Path("table.csv").symlink_to("{prefix}.html")
+    status, message = command("run", "reader.py", "-o", "{prefix}.html")
+    assert (status, message.count("\n")) == (2, 1)
+    assert "also an input" in message
+    assert Path("table.csv").read_text() == "rows"
+
+
+def test_a_notebook_past_the_limit_is_refused(command):
+    with Path("huge.ipynb").open("wb") as sparse:
+        sparse.truncate(300_000_000)
+    assert "limit of 256 MB" in command("run", "huge.ipynb", "-o", "out.html")[1]
+
+
 def test_a_missing_book_extra_says_how_to_install_it(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "papermill", None)
     status, message = command("run", "chapters/tiny.py", "-o", "out.html")

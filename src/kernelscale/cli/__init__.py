@@ -1,35 +1,53 @@
 """The ``kernelscale`` command.
 
-Each subcommand is one module here and one line below. A module imports the numerical package inside its
+Each subcommand is one module here and one name below. A module imports the numerical package inside its
 function, so that ``--help`` stays fast.
 """
 
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
+from typing import Annotated, Any
 
 import typer
 
 from kernelscale.cli import audit, compare, estimate, fit, model, plan, report, run, tables
-from kernelscale.cli.common import tell
-from kernelscale.errors import KernelscaleError
+from kernelscale.cli.messages import plain_messages
+from kernelscale.cli.printing import tell
+from kernelscale.files import check_output, guarding, resource
 
 __all__ = ["app", "main", "plain_messages", "tell"]
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Refuse a command's `output` before the work if it cannot be written, and whenever the work reads it."""
+
+    @wraps(command)
+    def guarded(**arguments: Any) -> None:
+        output = arguments.get("output")
+        if output:  # a bundled table's fit can come from memory, and then its file is never opened
+            check_output(output, inputs=resource("data").iterdir())
+        with guarding(output) if output else nullcontext():
+            command(**arguments)
+
+    return guarded
+
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 app.command()(tables.tables)
-app.command()(estimate.estimate)
-app.command()(fit.fit)
-app.command()(audit.audit)
-app.command()(compare.compare)
-app.command()(plan.plan)
-app.command()(model.model)
-app.command()(report.report)
-app.command(cls=run.RunCommand)(run.run)
+for command in (
+    estimate.estimate,
+    fit.fit,
+    audit.audit,
+    compare.compare,
+    plan.plan,
+    model.model,
+    report.report,
+):
+    app.command()(_guarded(command))
+app.command(cls=run.RunCommand)(_guarded(run.run))
 
 
 def _print_version(wanted: bool) -> None:
@@ -47,22 +65,6 @@ def _options(
     ] = False,
 ) -> None:
     """Estimate how long LLM inference kernels take on real GPUs."""
-
-
-def _tell_warning(message: Warning | str, *_: object, **__: object) -> None:
-    tell("Warning: " + " ".join(str(message).split()))
-
-
-@contextmanager
-def plain_messages() -> Iterator[None]:
-    """Print each warning as one line, and turn a refusal into one message and exit status 2."""
-    with warnings.catch_warnings():
-        warnings.showwarning = _tell_warning
-        try:
-            yield
-        except KernelscaleError as error:
-            tell(f"Error: {error}")
-            sys.exit(2)
 
 
 def main(arguments: list[str] | None = None) -> None:

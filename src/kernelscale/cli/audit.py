@@ -3,9 +3,10 @@
 from enum import StrEnum
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from kernelscale.cli import common
+from kernelscale.cli.printing import Format, choose_format, emit, printable, render, tell
 
 
 class FailOn(StrEnum):
@@ -18,11 +19,9 @@ class FailOn(StrEnum):
 
 
 def audit(
-    tables: Annotated[
-        list[str], typer.Argument(metavar="TABLE...", help="Bundled names or paths, of one family.")
-    ],
+    tables: Annotated[list[str], Argument(metavar="TABLE...", help="Bundled names or paths, of one family.")],
     fail_on: Annotated[
-        FailOn, typer.Option("--fail-on", help="Exit 1 on a finding of this severity or a graver one.")
+        FailOn, Option(help="Exit 1 on a finding of this severity or a graver one.")
     ] = FailOn.ERROR,
     only: common.OnlyOption = None,
     family: common.FamilyOption = None,
@@ -40,15 +39,10 @@ def audit(
     """
     from kernelscale.analysis.audit import examine
 
-    inputs = common.input_paths(*tables)
-    form = common.choose_format(form, output, inputs)
-    result = examine(tables[0] if len(tables) == 1 else tables, family=family, **common.parse_only(only))
-    text = (
-        common.printable(f"{result}\n")
-        if form == common.Format.TABLE
-        else common.render(result.findings, form)
-    )
-    common.emit(text, output, inputs)
-    if fail_on != FailOn.NEVER and (failures := result.count(fail_on)):
-        common.tell(f"Failed. Findings of severity {fail_on} or graver: {failures:,}.")
-        raise typer.Exit(1)
+    form = choose_format(form, output)
+    audited = examine(tables[0] if len(tables) == 1 else tables, family=family, **common.parse_only(only))
+    text = printable(f"{audited}\n") if form == Format.TABLE else render(audited.findings, form)
+    emit(text, form, output)
+    if fail_on != FailOn.NEVER and (failures := audited.count(fail_on)):
+        tell(f"Failed. Findings of severity {fail_on} or graver: {failures:,}.")
+        raise Exit(1)

@@ -1,12 +1,14 @@
 """``kernelscale estimate``: the latency of one shape, or of a file of shapes."""
 
 from dataclasses import asdict, fields
+from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from kernelscale.cli import common
+from kernelscale.cli.printing import Format, choose_format, emit, render
 from kernelscale.errors import KernelscaleError
 
 if TYPE_CHECKING:
@@ -17,17 +19,17 @@ if TYPE_CHECKING:
 
 def estimate(
     table: Annotated[
-        str, typer.Argument(help="A bundled name such as moe, a table's path, or a saved estimator (.json).")
+        str, Argument(help="A bundled name such as moe, a table's path, or a saved estimator (.json).")
     ],
     pairs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="The shape; with --shapes, what every row shares."),
+        Argument(metavar="[KEY=VALUE]...", help="The shape; with --shapes, what every row shares."),
     ] = None,
     shapes: Annotated[
-        Path | None, typer.Option("--shapes", help="A CSV, xlsx or Parquet file with one shape in each row.")
+        Path | None, Option(help="A CSV, xlsx or Parquet file with one shape in each row.")
     ] = None,
     form: common.FormatOption = None,
-    level: common.LevelOption = 0.9,
+    level: Annotated[float, Option(help="The probability that an interval should hold.")] = 0.9,
     family: common.FamilyOption = None,
     only: common.OnlyOption = None,
     output: common.OutputOption = None,
@@ -35,27 +37,29 @@ def estimate(
     """Estimate latency, with an interval.
 
     Times are milliseconds for one call, of one layer, on one GPU. A table is fitted once, then cached.
+    Columns of --shapes that are no part of a shape, such as a layer's name, are carried to the output.
 
     Example: kernelscale estimate mla_bmm op_name=mla_gen_pre bmm_dtype=bf16 num_heads=16 num_tokens=300
     """
     from kernelscale.checks import check_level
 
     check_level(level)
-    shape, inputs = common.parse_pairs(pairs), common.input_paths(table, shapes)
-    for name in shape.keys() & {"level", "family", "self"}:
+    shape = common.parse_pairs(pairs)
+    if name := next((name for name in shape if name in {"level", "family", "self"}), None):
         way_out = "Leave it out" if name == "self" else f"Write --{name} {shape[name]}"
         raise KernelscaleError(f"{name!r} is not a column of a shape. {way_out}.")
-    form = common.choose_format(form, output, inputs)
+    form = choose_format(form, output)
     rows = _read_rows(shapes, shape) if shapes else None
-    model = common.open_estimator([table], family, **common.parse_only(only))
-    asked, found = _answer(model, shape, rows, level)
+    estimator = common.open_estimator([table], family, **common.parse_only(only))
+    asked, estimates = _answer(estimator, shape, rows, level)
     title = ""
-    if form == common.Format.TABLE:  # what every row shares is said once, which keeps the table narrow
+    if form == Format.TABLE:  # what every row shares is said once, which keeps the table narrow
         shared = [column for column in asked if asked[column].nunique(dropna=False) == 1]
-        said = " ".join(f"{column}={asked[column].iloc[0]}" for column in shared if column not in model.stack)
-        about = ", ".join([model.family.title, *model.stack.values()])
-        title, asked = f"{about}; {100 * level:g}% interval\n{said}".strip(), asked.drop(columns=shared)
-    common.emit(common.render(asked.join(found), form, title), output, inputs)
+        said = " ".join(f"{name}={asked[name].iloc[0]}" for name in shared if name not in estimator.stack)
+        about = ", ".join([estimator.family.title, *estimator.stack.values()])
+        title = f"{about}; {100 * level:g}% interval\n{said}".strip()
+        asked = asked.drop(columns=shared)
+    emit(render(asked.join(estimates), form, title), form, output)
 
 
 def _read_rows(path: Path, shape: dict[str, str]) -> "pd.DataFrame":
@@ -70,22 +74,37 @@ def _read_rows(path: Path, shape: dict[str, str]) -> "pd.DataFrame":
 
 
 def _answer(
-    model: "Estimator", shape: dict[str, str], rows: "pd.DataFrame | None", level: float
+    estimator: "Estimator", shape: dict[str, str], rows: "pd.DataFrame | None", level: float
 ) -> tuple["pd.DataFrame", "pd.DataFrame"]:
     """The shapes as they were asked, with numbers as numbers, and their estimates."""
     import pandas as pd
 
     from kernelscale.checks import as_number
 
-    family = model.family
-    numbers = {
-        column: as_number(column, value)
-        for column, value in shape.items()
-        if column in family.number_columns or (column in family.derived and value.isdecimal())
-    }
-    typed = shape | {column: int(value) if value.is_integer() else value for column, value in numbers.items()}
+    family = estimator.family
+    typed: dict[str, Any] = dict(shape)
+    for column, value in shape.items():
+        if column in family.number_columns or (column in family.derived and value.isdecimal()):
+            number = as_number(column, value)
+            typed[column] = int(number) if number.is_integer() else number
     if rows is None:
-        found = pd.DataFrame([asdict(model.estimate(level=level, **shape))])
-        return pd.DataFrame([typed]), found.astype({"measured_ms": float})
-    rows = rows.assign(**typed)
-    return rows, model.predict(rows, level=level)
+        estimates = pd.DataFrame([asdict(estimator.estimate(level=level, **shape))])
+        return pd.DataFrame([typed]), estimates.astype({"measured_ms": float})
+    asked = rows.assign(**typed)
+    carried = [column for column in rows.columns if column not in estimator.columns]
+    for column in carried:
+        _refuse_misspelling(column, estimator, asked)
+    return asked, estimator.predict(asked.drop(columns=carried), level=level)
+
+
+def _refuse_misspelling(column: str, estimator: "Estimator", asked: "pd.DataFrame") -> None:
+    family = estimator.family
+    names = [*family.text_columns, *family.number_columns, *family.derived]
+    absent = [name for name in names if name not in asked]
+    # An absent column may be filled in silently, so a loose likeness to one is enough.
+    for candidates, likeness in ((absent, 0.7), (names, 0.85)):
+        if meant := get_close_matches(column.lower(), candidates, n=1, cutoff=likeness):
+            raise KernelscaleError(
+                f"{column!r} is not a column of {family.name} shapes. Did you mean {meant[0]!r}? "
+                "To carry it to the output, give it a name less like that one."
+            )

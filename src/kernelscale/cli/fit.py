@@ -3,26 +3,26 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from kernelscale.cli import common
+from kernelscale.cli.printing import Format, emit, json_text, printable, render, tell
 from kernelscale.errors import KernelscaleError
-from kernelscale.files import check_output
 
 
 def fit(
     tables: Annotated[
         list[str],
-        typer.Argument(
+        Argument(
             metavar="TABLE...",
             help="Bundled names or paths, of one family and stack; or one saved estimator.",
         ),
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Also save the estimator in this .json file.")
+        Path | None, Option("--output", "-o", help="Also save the estimator in this .json file.")
     ] = None,
     law_only: Annotated[
-        bool, typer.Option("--law-only", help="Estimate by the readable law alone, without its correction.")
+        bool, Option("--law-only", help="Estimate by the readable law alone, without its correction.")
     ] = False,
     only: common.OnlyOption = None,
     family: common.FamilyOption = None,
@@ -34,22 +34,22 @@ def fit(
 
     Example: kernelscale fit mla_bmm --only bmm_dtype=fp8 -o bmm.json
     """
-    options = common.parse_only(only) | ({"correction": False} if law_only else {})
-    if output:
-        check_output(output, inputs=common.input_paths(*tables))
-        if output.suffix.lower() != ".json":
-            raise KernelscaleError(
-                f"-o saves the estimator, so {output} must end in .json. "
-                "For the coefficients, use --format csv and redirect what is printed."
-            )
-    model = common.open_estimator(tables, family, **options)
+    options = common.parse_only(only)
+    if law_only:
+        options["correction"] = False
+    if output and output.suffix.lower() != ".json":
+        raise KernelscaleError(
+            f"-o saves the estimator, so {output} must end in .json. "
+            "For the coefficients, use --format csv and redirect what is printed."
+        )
+    estimator = common.open_estimator(tables, family, **options)
     if output:  # before printing, so that a closed pipe does not cost the file
-        model.save(output)
-        common.tell(f"Wrote {output}")
-    summary = model.summary()
-    if form == common.Format.JSON:
-        common.emit(common.json_text(vars(summary)))
-    elif form == common.Format.CSV:
-        common.emit(common.render(summary.coefficients, form))
+        estimator.save(output)
+        tell(f"Wrote {output}")
+    summary = estimator.summary()
+    if form == Format.JSON:
+        emit(json_text(vars(summary)), form)
+    elif form == Format.CSV:
+        emit(render(summary.coefficients, form), form)
     else:
-        common.emit(common.printable(f"{summary}\n"))
+        emit(printable(f"{summary}\n"), Format.TABLE)

@@ -1,11 +1,11 @@
 """``kernelscale model``: from a model's config.json to time per token."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from kernelscale.cli import common
+from kernelscale.cli.printing import Format, choose_format, emit, json_text, printable, render, tell
 from kernelscale.errors import KernelscaleError
 
 if TYPE_CHECKING:
@@ -14,35 +14,34 @@ if TYPE_CHECKING:
     from kernelscale.serving import Serving
 
 _NO_TOTAL = "Each row is one call. The rows come from different GPUs and frameworks: do not add them up."
+_INSTALL = "the collection: pip install '.[upstream]'"
 
 
 def model(
     config: Annotated[
-        str, typer.Argument(help="A config.json, its folder, or a name in the collection: Qwen/Qwen3-32B.")
+        str, Argument(help="A config.json, its folder, or a name in the collection: Qwen/Qwen3-32B.")
     ],
-    gpu: Annotated[str | None, typer.Option(help="A GPU of the collection, such as h200_sxm.")] = None,
-    framework: Annotated[str | None, typer.Option(help="vllm, sglang or trtllm.")] = None,
-    version: Annotated[str | None, typer.Option(help="The framework's version; else the newest.")] = None,
+    gpu: Annotated[str | None, Option(help="A GPU of the collection, such as h200_sxm.")] = None,
+    framework: Annotated[str | None, Option(help="vllm, sglang or trtllm.")] = None,
+    version: Annotated[str | None, Option(help="The framework's version; else the newest.")] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="Weights: bf16, fp8, fp8_block or nvfp4; else the checkpoint's.")
+        str | None, Option(help="Weights: bf16, fp8, fp8_block or nvfp4; else the checkpoint's.")
     ] = None,
-    moe_dtype: Annotated[
-        str | None, typer.Option(help="Routed experts, if they differ from --dtype.")
-    ] = None,
+    moe_dtype: Annotated[str | None, Option(help="Routed experts, if they differ from --dtype.")] = None,
     kv_dtype: Annotated[
-        str | None, typer.Option(help="The KV cache: bf16 or fp8; else fp8 with quantised weights.")
+        str | None, Option(help="The KV cache: bf16 or fp8; else fp8 with quantised weights.")
     ] = None,
-    tp: Annotated[int, typer.Option(help="GPUs that each layer is sliced over.")] = 1,
-    ep: Annotated[int, typer.Option(help="Groups of whole experts; divides tp × dp.")] = 1,
-    dp: Annotated[int, typer.Option(help="Attention groups of tp GPUs each, which share the experts.")] = 1,
-    batch: Annotated[int, typer.Option(help="Requests in flight, over all GPUs.")] = 1,
-    isl: Annotated[int, typer.Option(help="Tokens in each prompt.")] = 1024,
-    osl: Annotated[int, typer.Option(help="Tokens in each output.")] = 1024,
-    chunk_tokens: Annotated[int, typer.Option(help="The most prompt tokens in one step.")] = 8192,
-    memory_share: Annotated[float, typer.Option(help="The part of memory for weights and cache.")] = 0.9,
+    tp: Annotated[int, Option(help="GPUs that each layer is sliced over.")] = 1,
+    ep: Annotated[int, Option(help="Groups of whole experts; divides tp times dp.")] = 1,
+    dp: Annotated[int, Option(help="Attention groups of tp GPUs each, which share the experts.")] = 1,
+    batch: Annotated[int, Option(help="Requests in flight, over all GPUs.")] = 1,
+    isl: Annotated[int, Option(help="Tokens in each prompt.")] = 1024,
+    osl: Annotated[int, Option(help="Tokens in each output.")] = 1024,
+    chunk_tokens: Annotated[int, Option(help="The most prompt tokens in one step.")] = 8192,
+    memory_share: Annotated[float, Option(help="The part of memory for weights and cache.")] = 0.9,
     constant: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             metavar="NAME=VALUE",
             help="Replace step_overhead_ms, request_overhead_ms or burst_share. May be repeated.",
         ),
@@ -58,11 +57,9 @@ def model(
     Example: kernelscale model Qwen/Qwen3-32B --gpu h200_sxm --framework vllm --dtype fp8 --tp 2 --batch 32
     """
     from kernelscale.serving import bundled_estimates, estimate_serving
-    from kernelscale.serving.config import find_config
     from kernelscale.tables import has_collection
 
-    inputs: list[Path] = [find_config(config)]
-    form = common.choose_format(form, output, inputs)
+    form = choose_format(form, output)
     asked: dict[str, Any] = {"batch": batch, "isl": isl, "osl": osl, "tp": tp, "ep": ep, "dp": dp}
     asked |= {"dtype": dtype, "moe_dtype": moe_dtype, "kv_dtype": kv_dtype}
     if bool(gpu) != bool(framework):
@@ -74,46 +71,43 @@ def model(
             text = _whole(estimate_serving(config, gpu=gpu, framework=framework, **asked), form)
         else:
             text = _kernels(bundled_estimates(config, **asked), form)
-            needs = (
-                "--gpu and --framework" if has_collection() else "the collection: pip install '.[upstream]'"
-            )
-            common.tell(f"These are single kernels from the bundled tables. TTFT and TPOT need {needs}.")
-    common.emit(text, output, inputs)
+            needs = "--gpu and --framework" if has_collection() else _INSTALL
+            tell(f"These are single kernels from the bundled tables. TTFT and TPOT need {needs}.")
+    emit(text, form, output)
 
 
-def _whole(found: "Serving", form: common.Format) -> str:
-    if form == common.Format.JSON:
-        return common.json_text(vars(found))
-    if form == common.Format.CSV:
-        return common.render(_flat(found.operations), form)
-    s = found.settings
-    experts = f", experts {s['moe_dtype']}" * (s["moe_dtype"] != s["dtype"])
-    head = (
-        f"{s['model']} on {s['gpus']} × {s['gpu']}, {s['framework']} {s['version']}; weights {s['dtype']}"
-        f"{experts}, cache {s['kv_dtype']}\n"
-        + " ".join(f"{name}={s[name]}" for name in ("tp", "ep", "dp", "batch", "isl", "osl"))
-    )
+def _whole(serving: "Serving", form: Format) -> str:
+    if form == Format.JSON:
+        return json_text(vars(serving))
+    if form == Format.CSV:
+        return render(_flat(serving.operations), form)
+    settings = serving.settings
+    stack = "{model} on {gpus} × {gpu}, {framework} {version}".format_map(settings)
+    dtypes = [f"weights {settings['dtype']}", f"cache {settings['kv_dtype']}"]
+    if settings["moe_dtype"] != settings["dtype"]:
+        dtypes.insert(1, f"experts {settings['moe_dtype']}")
+    load = " ".join(f"{name}={settings[name]}" for name in ("tp", "ep", "dp", "batch", "isl", "osl"))
     titles = {
-        "prefill": f"Prefill of one prompt: {found.prefill_ms:,.1f} ms in kernels",
-        "decode": f"One decode step: {found.decode_step_ms:,.2f} ms in kernels",
+        "prefill": f"Prefill of one prompt: {serving.prefill_ms:,.1f} ms in kernels",
+        "decode": f"One decode step: {serving.decode_step_ms:,.2f} ms in kernels",
     }
-    parts = [common.printable(f"{head}\n\n{found}\n")]
+    parts = [printable(f"{stack}; {', '.join(dtypes)}\n{load}\n\n{serving}\n")]
     for phase, title in titles.items():
-        rows = found.operations[found.operations.phase == phase]
-        parts.append(common.render(rows.drop(columns=["phase", "table", "shape"]), form, title))
-    return "\n".join([*parts, *(f"Note: {note}\n" for note in found.notes)])
+        rows = serving.operations[serving.operations.phase == phase]
+        parts.append(render(rows.drop(columns=["phase", "table", "shape"]), form, title))
+    return "\n".join([*parts, *(f"Note: {note}\n" for note in serving.notes)])
 
 
-def _kernels(rows: "pd.DataFrame", form: common.Format) -> str:
-    if form == common.Format.JSON:
-        return common.json_text({"ttft_ms": None, "tpot_ms": None, "notes": [_NO_TOTAL], "operations": rows})
+def _kernels(rows: "pd.DataFrame", form: Format) -> str:
+    if form == Format.JSON:
+        return json_text({"ttft_ms": None, "tpot_ms": None, "notes": [_NO_TOTAL], "operations": rows})
     rows = _flat(rows)
-    if form == common.Format.CSV:
-        return common.render(rows, form)
+    if form == Format.CSV:
+        return render(rows, form)
     columns = ["phase", "operation", "calls", "latency_ms", "basis", "stack", "shape"]
     noted = rows[(rows.note != "") & (rows.note != "No bundled table.")]
     notes = dict.fromkeys("\nNote on " + noted.operation + ": " + noted.note + "\n")
-    return common.render(rows[columns], form, _NO_TOTAL) + "".join(notes)
+    return render(rows[columns], form, _NO_TOTAL) + "".join(notes)
 
 
 def _flat(rows: "pd.DataFrame") -> "pd.DataFrame":

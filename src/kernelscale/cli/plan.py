@@ -2,26 +2,25 @@
 
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from kernelscale.cli import common
+from kernelscale.cli.printing import Format, choose_format, emit, render, tell
 from kernelscale.errors import KernelscaleError
 
 
 def plan(
     shapes: Annotated[
-        str | None,
-        typer.Argument(help="The candidates: a file of shapes, or a table whose latencies are ignored."),
+        str | None, Argument(help="The candidates: a file of shapes, or a table whose latencies are ignored.")
     ] = None,
-    budget: Annotated[int, typer.Option("--budget", help="How many shapes to choose.")] = 200,
+    budget: Annotated[int, Option(help="How many shapes to choose.")] = 200,
     measured: Annotated[
-        list[str] | None,
-        typer.Option("--measured", metavar="TABLE", help="The measurements so far. May be repeated."),
+        list[str] | None, Option(metavar="TABLE", help="The measurements so far. May be repeated.")
     ] = None,
     family: common.FamilyOption = None,
-    seed: Annotated[int, typer.Option("--seed", help="Another seed gives another, equally good plan.")] = 0,
+    seed: Annotated[int, Option(help="Another seed gives another, equally good plan.")] = 0,
     form: Annotated[
-        common.Format | None, typer.Option("--format", help="CSV (the default), JSON or a table for people.")
+        Format | None, Option("--format", help="CSV (the default), JSON or a table for people.")
     ] = None,
     output: common.OutputOption = None,
 ) -> None:
@@ -31,8 +30,7 @@ def plan(
 
     Example: kernelscale plan moe --budget 500 -o shapes.csv
     """
-    inputs = common.input_paths(shapes, *(measured or []))
-    form = common.choose_format(form, output, inputs) if output else form or common.Format.CSV
+    form = choose_format(form, output, default=Format.CSV)
     if shapes is None and not measured:
         raise KernelscaleError("There is nothing to choose from. Name a file of shapes, or give --measured.")
 
@@ -45,7 +43,7 @@ def plan(
     offered = candidates(table, family=family) if shapes is None else shapes
     chosen = ks.plan(offered, budget, measured=table, family=family, seed=seed)
     if len(chosen) < budget:
-        common.tell(f"The budget is {budget:,}, but the candidates hold only {len(chosen):,} unmeasured.")
+        tell(f"The budget is {budget:,}, but the candidates hold only {len(chosen):,} unmeasured.")
     # What describes an earlier run would pass for a result of the new one.
     stale = [*LATENCY_EXPONENTS, *STACK_COLUMNS, "power", "power_limit"]
-    common.emit(common.render(chosen.drop(columns=stale, errors="ignore"), form), output, inputs)
+    emit(render(chosen.drop(columns=stale, errors="ignore"), form), form, output)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 from typer.core import TyperCommand
 
+from kernelscale.cli.printing import tell
 from kernelscale.errors import KernelscaleError
 
 
@@ -14,10 +15,12 @@ class RunCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Join each ``-p NAME VALUE`` into one word before Typer reads the command line."""
-        words, joined = iter(args), []
+        words = iter(args)
+        joined = []
         for word in words:
             if word in {"-p", "--parameter"}:
-                name, value = next(words, ""), next(words, None)
+                name = next(words, "")
+                value = next(words, None)
                 if value is None or "=" in name:
                     raise KernelscaleError(f"Cannot read '{word} {name}'. Write two words: -p NAME VALUE.")
                 joined.append(f"--parameter={name}={value}")
@@ -28,14 +31,14 @@ class RunCommand(TyperCommand):
 
 def run(
     notebook: Annotated[
-        str, typer.Argument(help="A chapter's name, such as moe, or the path of a .py or .ipynb notebook.")
+        str, Argument(help="A chapter's name, such as moe, or the path of a .py or .ipynb notebook.")
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="An .ipynb notebook or a self-contained .html page.")
+        Path, Option("--output", "-o", help="An .ipynb notebook or a self-contained .html page.")
     ],
     parameter: Annotated[
         list[str] | None,
-        typer.Option("--parameter", "-p", metavar="NAME VALUE", help="Set a parameter. May be repeated."),
+        Option("--parameter", "-p", metavar="NAME VALUE", help="Set a parameter. May be repeated."),
     ] = None,
 ) -> None:
     """Run one chapter with your parameters.
@@ -51,4 +54,4 @@ def run(
             raise KernelscaleError(f"Parameter {name!r} is given twice. Keep one value.")
         parameters[name] = value
     run_notebook(notebook, output, parameters, progress=True)
-    typer.echo(f"Wrote {output}", err=True)
+    tell(f"Wrote {output}")

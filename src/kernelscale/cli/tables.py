@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Option
 
 from kernelscale.cli import common
+from kernelscale.cli.printing import Format, emit, render, tell
 from kernelscale.errors import KernelscaleError, choices
 
 if TYPE_CHECKING:
@@ -13,17 +14,15 @@ if TYPE_CHECKING:
 
 
 def tables(
-    gpu: Annotated[
-        str | None, typer.Option("--gpu", metavar="NAME", help="Only this GPU, such as h200_sxm.")
-    ] = None,
+    gpu: Annotated[str | None, Option(metavar="NAME", help="Only this GPU, such as h200_sxm.")] = None,
     framework: Annotated[
-        str | None, typer.Option("--framework", metavar="NAME", help="Only this framework, such as vllm.")
+        str | None, Option(metavar="NAME", help="Only this framework, such as vllm.")
     ] = None,
     family: Annotated[
-        str | None, typer.Option("--family", metavar="NAME", help="Only this kernel family, such as gemm.")
+        str | None, Option(metavar="NAME", help="Only this kernel family, such as gemm.")
     ] = None,
     folder: Annotated[
-        Path | None, typer.Option("--folder", help="A copy of the collection, in place of the installed one.")
+        Path | None, Option(help="A copy of the collection, in place of the installed one.")
     ] = None,
     form: common.FormatOption = None,
 ) -> None:
@@ -38,14 +37,15 @@ def tables(
 
     from kernelscale.tables import collection
 
-    found = _bundled()
+    listing = _bundled()
     if folder is not None or collection.has_collection():
-        found = pd.concat([found, collection.catalogue(folder)], ignore_index=True)
+        listing = pd.concat([listing, collection.catalogue(folder)], ignore_index=True)
     else:
-        common.tell(f"Only the bundled tables are here; the collection has hundreds. {collection.WAY_OUT}")
+        tell(f"Only the bundled tables are here; the collection has hundreds. {collection.WAY_OUT}")
     family = family and collection.KINDS.get(family.lower(), family)
-    found = _narrowed(found, {"gpu": gpu, "framework": framework, "family": family})
-    common.emit(common.render(found, form or common.Format.TABLE))
+    listing = _narrowed(listing, {"gpu": gpu, "framework": framework, "family": family})
+    form = form or Format.TABLE
+    emit(render(listing, form), form)
 
 
 def _bundled() -> "pd.DataFrame":
@@ -64,17 +64,18 @@ def _bundled() -> "pd.DataFrame":
     return pd.DataFrame(rows, columns=["gpu", "framework", "version", "family", "rows", "name"])
 
 
-def _narrowed(found: "pd.DataFrame", wanted: dict[str, str | None]) -> "pd.DataFrame":
+def _narrowed(listing: "pd.DataFrame", wanted: dict[str, str | None]) -> "pd.DataFrame":
     settled: list[str] = []
     for column, value in wanted.items():
         if value is None:
             continue
-        present, spelling = found[column].str.lower(), value.lower()
+        present = listing[column].str.lower()
+        spelling = value.lower()
         if not (present == spelling).any():
             context = f" for {', '.join(settled)}" if settled else ""
             raise KernelscaleError(
                 f"No table has the {column} {value!r}{context}. {choices(spelling, sorted(set(present)))}"
             )
-        found = found[present == spelling]
+        listing = listing[present == spelling]
         settled.append(spelling)
-    return found
+    return listing

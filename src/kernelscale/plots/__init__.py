@@ -10,11 +10,6 @@ Each block draws on `ax`, or on a new figure, and returns the Axes.
 ('Tokens', "Share of the law's time")
 """
 
-# ruff: noqa: E402 (the check must come before seaborn is imported)
-from kernelscale.publish.run import require_book_extra
-
-require_book_extra("seaborn")
-
 from kernelscale.plots.accuracy import heatmap, predicted_against_measured, residuals
 from kernelscale.plots.axes import axis_name, legend, log_axes, plain
 from kernelscale.plots.latency import curves, parts, rates, sweep

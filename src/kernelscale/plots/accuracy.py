@@ -98,9 +98,9 @@ def heatmap(
     reach = max(float(np.abs(shades[np.isfinite(shades)]).max()), 0.01)
     signed = is_ratio or bool((shades < 0).any())
     cell_inches = 0.8 * ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi / grid.shape[1]
-    cells = grid.map(lambda cell: f"{cell:.{2 if cell < 1 else 1}f}" if is_ratio else f"{cell:z.0%}")
+    cells = grid.map(_ratio_cell if is_ratio else "{:z.0%}".format)
     sns.heatmap(
-        shades, vmin=-reach * signed, vmax=reach, cmap="RdBu_r" if signed else "Reds", linewidths=0.5,
+        shades, vmin=-reach if signed else 0, vmax=reach, cmap="RdBu_r" if signed else "Reds", linewidths=0.5,
         annot=cells.to_numpy() if cell_inches > 0.26 else None, fmt="", annot_kws={"size": 7},
         xticklabels=_ticks(grid.columns), yticklabels=_ticks(grid.index), ax=ax,
         cbar_kws={"label": plain(label or value), "pad": 0.02},
@@ -117,6 +117,10 @@ def heatmap(
     ax.grid(visible=False)
     ax.invert_yaxis()
     return ax
+
+
+def _ratio_cell(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio < 1 else f"{ratio:.1f}"
 
 
 def _ticks(values: pd.Index) -> list[str]:

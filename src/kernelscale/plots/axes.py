@@ -62,10 +62,10 @@ def time_tick(latency_ms: float) -> str:
     >>> [time_tick(value) for value in (0.01, 1, 1000)]
     ['10 µs', '1 ms', '1 s']
     """
-    unit, unit_ms = next(
-        (pair for pair in (("s", 1e3), ("ms", 1.0)) if latency_ms >= 0.9995 * pair[1]), ("µs", 1e-3)
-    )
-    return f"{latency_ms / unit_ms:,.4g} {unit}"
+    for unit, unit_ms in (("s", 1e3), ("ms", 1.0)):
+        if latency_ms >= 0.9995 * unit_ms:
+            return f"{latency_ms / unit_ms:,.4g} {unit}"
+    return f"{latency_ms / 1e-3:,.4g} µs"
 
 
 def _number_tick(value: float) -> str:
@@ -151,6 +151,6 @@ def legend(
     if entries is not None:
         handles, labels = list(entries.values()), [plain(label) for label in entries]
     if handles:
-        options = {"ncols": 1 + (len(handles) > 5), "alignment": "left", "columnspacing": 1, **options}
+        options = {"ncols": 2 if len(handles) > 5 else 1, "alignment": "left", "columnspacing": 1, **options}
         ax.legend(handles, labels, title=title and axis_name(title), **options)
     return ax

@@ -78,23 +78,24 @@ def sweep(
     >>> sweep(ks.cached_fit("mla_bmm"), shape).get_xlabel()
     'Tokens'
     """
-    found = analysis.sweep(model, shape, along, level=level, **options)
-    ax, along = ax or figure(), str(found.columns[0])
-    x = found[along]
-    if found.measured_ms.notna().any():
+    swept = analysis.sweep(model, shape, along, level=level, **options)
+    ax = ax or figure()
+    along = str(swept.columns[0])
+    x = swept[along]
+    if swept.measured_ms.notna().any():
         ax.plot(
-            x, found.measured_ms, "o", color=COLOURS["measured"], markersize=3.5, zorder=4, label="Measured"
+            x, swept.measured_ms, "o", color=COLOURS["measured"], markersize=3.5, zorder=4, label="Measured"
         )
     if law:
-        ax.plot(x, found.law_ms, "--", color=COLOURS["law"], linewidth=1.3, zorder=3, label="Law")
-    name = "Estimate (transferred)" if (found.basis == "transferred").all() else "Estimate"
-    ax.plot(x, found.latency_ms, color=COLOURS["estimate"], label=name)
-    if found.low_ms.notna().any():
+        ax.plot(x, swept.law_ms, "--", color=COLOURS["law"], linewidth=1.3, zorder=3, label="Law")
+    name = "Estimate (transferred)" if (swept.basis == "transferred").all() else "Estimate"
+    ax.plot(x, swept.latency_ms, color=COLOURS["estimate"], label=name)
+    if swept.low_ms.notna().any():
         band = f"{100 * level:g}% interval"
         ax.fill_between(
-            x, found.low_ms, found.high_ms, color=COLOURS["estimate"], alpha=0.2, lw=0, label=band
+            x, swept.low_ms, swept.high_ms, color=COLOURS["estimate"], alpha=0.2, lw=0, label=band
         )
-    outside = found.basis == "extrapolated"
+    outside = swept.basis == "extrapolated"
     if outside.any():
         ax.fill_between(
             x, 0, 1, where=outside.tolist(), transform=ax.get_xaxis_transform(),
@@ -118,10 +119,12 @@ def parts(
     >>> parts(ks.cached_fit("mla_bmm"), shape).get_ylabel()
     "Share of the law's time"
     """
-    found = analysis.sweep(model, shape, along, **options)
-    ax, along = ax or figure(height=2.8), str(found.columns[0])
-    shares, colours = [found[f"{bound}_share"] for bound in BOUNDS], [COLOURS[bound] for bound in BOUNDS]
-    ax.stackplot(found[along], shares, colors=colours, labels=[bound.title() for bound in BOUNDS], lw=0.5)
+    swept = analysis.sweep(model, shape, along, **options)
+    ax = ax or figure(height=2.8)
+    along = str(swept.columns[0])
+    shares = [swept[f"{bound}_share"] for bound in BOUNDS]
+    colours = [COLOURS[bound] for bound in BOUNDS]
+    ax.stackplot(swept[along], shares, colors=colours, labels=[bound.title() for bound in BOUNDS], lw=0.5)
     log_axes(ax, y=None).set(xlabel=axis_name(along), ylabel="Share of the law's time", ylim=(0, 1))
     ax.margins(x=0)
     ax.yaxis.set_major_formatter(PercentFormatter(1))
@@ -138,8 +141,8 @@ def rates(model: Estimator, unit: str = "TB/s", *, ax: Axes | None = None, **lab
     'Fitted rate (TB/s)'
     """
     terms = select(select(model.summary().coefficients, labels), {"unit": unit})
-    ax, dtype = ax or figure(height=1.1 + 0.3 * len(terms)), model.family.dtype
-    several = terms.kernel.nunique() > 1
+    ax = ax or figure(height=1.1 + 0.3 * len(terms))
+    dtype = model.family.dtype
     for row, term in enumerate(terms.to_dict("records")):
         if np.isfinite(term["standard_error"]):
             own = colour(term[dtype] if dtype else term["bound"])
@@ -148,7 +151,7 @@ def rates(model: Estimator, unit: str = "TB/s", *, ax: Axes | None = None, **lab
             ax.annotate("not pinned down", (0, row), (4, 0), textcoords="offset points", va="center")
     if terms.peak.notna().any():
         ax.plot(terms.peak, range(len(terms)), "D", color=COLOURS["peak"], label="Peak")
-    names = terms.kernel + ": " + terms.term if several else terms.term
+    names = terms.kernel + ": " + terms.term if terms.kernel.nunique() > 1 else terms.term
     ax.set_yticks(range(len(terms)), [plain(name) for name in names])
     ax.set(xlabel=f"Fitted rate ({plain(unit)})", xlim=(0, None), ylim=(len(terms) - 0.4, -0.6))
     ax.grid(visible=False, axis="y")

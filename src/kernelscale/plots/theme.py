@@ -80,11 +80,11 @@ def palette(values: Iterable[Any]) -> dict[Any, Any]:
     ([1, 8], 3)
     """
     distinct = list(dict.fromkeys(values))
-    if len(distinct) > 1 and all(
-        isinstance(value, Real) and not isinstance(value, bool) for value in distinct
-    ):
+    are_numbers = all(isinstance(value, Real) and not isinstance(value, bool) for value in distinct)
+    if are_numbers and len(distinct) > 1:
         ramp = sns.color_palette("viridis_r", as_cmap=True)
-        return {v: ramp(0.12 + 0.88 * i / (len(distinct) - 1)) for i, v in enumerate(sorted(distinct))}
+        last = len(distinct) - 1
+        return {value: ramp(0.12 + 0.88 * rank / last) for rank, value in enumerate(sorted(distinct))}
     fixed = {value: COLOURS.get(canonical(str(value))) for value in distinct}
     spare = cycle([one for one in _CYCLE if one not in fixed.values()] or _CYCLE)
     return {value: own or next(spare) for value, own in fixed.items()}

@@ -1,5 +1,6 @@
 """Execute a notebook under papermill, and clean the result of all that belongs to this machine."""
 
+import io
 import re
 import sys
 import tempfile
@@ -11,38 +12,27 @@ from typing import Any
 import jupytext
 import nbformat
 import papermill
-import zmq
-from jupyter_client.kernelspec import KernelSpecManager
-from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 import kernelscale
 from kernelscale.errors import KernelscaleError
+from kernelscale.files import OutputOpened, read_bytes
+from kernelscale.publish.kernel import run_papermill
+from kernelscale.publish.needs import MAX_NOTEBOOK_BYTES
 from kernelscale.publish.parameters import convert, injected_source, read_defaults
 
 _KERNELSPEC = {"display_name": "Python 3", "language": "python", "name": "python3"}
 _QUOTED_LINES = 6
 
 
-class _ThisPython(AsyncKernelManager):
-    """Starts this interpreter, even if the user has registered another one as ``python3``."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
-        if self.has_trait("transport_encryption") and zmq.has("curve"):
-            self.transport_encryption = "auto"  # a recent kernel warns on every start without it
-
-    async def _async_interrupt_kernel(self) -> None:
-        # Shutting down starts with an interrupt, which an idle kernel sometimes reports as an error.
-        if not self.shutting_down:
-            await super()._async_interrupt_kernel()
-
-
 def execute(
-    source: Path, parameters: Mapping[str, object], *, progress: bool = False, cwd: Path | None = None
+    source: Path, parameters: Mapping[str, object], output: Path, *, progress: bool, cwd: Path | None
 ) -> NotebookNode:
-    """Return the executed notebook, or refuse with the cell that failed and the cause."""
+    """Return the executed notebook, or refuse with the cell that failed and the cause.
+
+    The notebook is stopped if it opens `output`, which its result is about to replace.
+    """
     notebook = _read(source)
     _inject(notebook, parameters)
     bar = {"desc": source.stem, "leave": False} if progress and sys.stderr.isatty() else False
@@ -50,10 +40,10 @@ def execute(
         prepared = Path(folder, "notebook.ipynb")  # papermill cannot read a .py
         nbformat.write(notebook, prepared)
         try:
-            executed: NotebookNode = papermill.execute_notebook(
-                prepared, None, progress_bar=bar, cwd=cwd, kernel_manager_class=_ThisPython
-            )
+            executed = run_papermill(prepared, output, progress_bar=bar, cwd=cwd)
         except papermill.PapermillExecutionError as error:
+            if error.ename == OutputOpened.__name__:
+                raise KernelscaleError(error.evalue) from error
             raise KernelscaleError(_describe_failure(source, notebook, error)) from error
         except DeadKernelError as error:
             raise KernelscaleError(
@@ -64,8 +54,10 @@ def execute(
 
 
 def _read(source: Path) -> NotebookNode:
+    stored = read_bytes(source, MAX_NOTEBOOK_BYTES, "a notebook")
     try:
-        notebook: NotebookNode = jupytext.read(source)
+        text = io.TextIOWrapper(io.BytesIO(stored), encoding="utf-8")  # reads any kind of line ending
+        notebook: NotebookNode = jupytext.read(text, fmt=source.suffix)
     except Exception as error:  # JSON, YAML, schema and encoding errors share no base class
         raise KernelscaleError(f"Cannot read {source} as a notebook: {error}") from error
     notebook = nbformat.v4.upgrade(notebook)
@@ -79,7 +71,8 @@ def _inject(notebook: NotebookNode, parameters: Mapping[str, object]) -> None:
 
     if not parameters:
         return
-    declared, earlier = tagged("parameters"), tagged("injected-parameters")
+    declared = tagged("parameters")
+    earlier = tagged("injected-parameters")
     values = convert(parameters, read_defaults(declared[0].source) if declared else {})
     cell = nbformat.v4.new_code_cell(injected_source(values), metadata={"tags": ["injected-parameters"]})
     notebook.cells = [kept for kept in notebook.cells if kept not in earlier]
@@ -91,7 +84,9 @@ def _describe_failure(source: Path, notebook: NotebookNode, error: Any) -> str:
     position = 1 + sum("injected-parameters" not in cell.metadata.get("tags", []) for cell in before)
     cause = error.evalue if error.ename == "KernelscaleError" else f"{error.ename}: {error.evalue}"
     lines = error.source.strip().splitlines()
-    quoted = "\n".join(lines[:_QUOTED_LINES] + ["..."] * (len(lines) > _QUOTED_LINES))
+    if len(lines) > _QUOTED_LINES:
+        lines[_QUOTED_LINES:] = ["..."]
+    quoted = "\n".join(lines)
     trace = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error.traceback))
     line = re.search(r"Cell In\[\d+\](, line \d+)", trace)
     place = f"cell {position}{line[1] if line else ''}"

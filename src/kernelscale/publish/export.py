@@ -50,7 +50,8 @@ def _cell(cell: NotebookNode) -> str:
         return ""
     options = cell.metadata.get("mystnb", {})
     if "figure" in options:
-        alt, width = escape(options["image"]["alt"]), options["image"]["width"]
+        alt = escape(options["image"]["alt"])
+        width = options["image"]["width"]
         png = cell.outputs[0].data["image/png"]
         image = f'<img src="data:image/png;base64,{png}" alt="{alt}" style="width: {width}">'
         caption = render_inline(options["figure"]["caption"])
@@ -74,9 +75,8 @@ def _output(output: NotebookNode) -> str:
 
 
 def _style() -> str:
-    light, dark = (
-        HtmlFormatter(style=name).get_style_defs(".highlight") for name in ("default", "github-dark")
-    )
+    light = HtmlFormatter(style="default").get_style_defs(".highlight")
+    dark = HtmlFormatter(style="github-dark").get_style_defs(".highlight")
     page = files("kernelscale.publish").joinpath("export.css").read_text(encoding="utf-8")
     return f"{light}\n@media (prefers-color-scheme: dark) {{{dark}}}\n{page}"
 

@@ -48,7 +48,8 @@ def _fence(_: Any, tokens: Sequence[Token], index: int, *__: Any) -> str:
     if name == "math":
         return f'<div class="math">{_maths(argument + body, {"display_mode": True})}</div>\n'
     if name in _ADMONITIONS or name == "seealso":
-        argument, body = "See also" if name == "seealso" else name.capitalize(), f"{argument}\n{body}"
+        body = f"{argument}\n{body}"  # these have a fixed title, and their text may start on the first line
+        argument = "See also" if name == "seealso" else name.capitalize()
     title = render_inline(argument)
     if name in {"dropdown", "toggle"} or re.search(r"^:class:.*\bdropdown\b", token.content, re.MULTILINE):
         return f'<details class="folded"><summary>{title or "Show"}</summary>{render(body)}</details>\n'

@@ -22,7 +22,8 @@ def as_page(notebook: NotebookNode) -> NotebookNode:
     if title is not None:
         opening = blocks.pop(title)
         start = next(i for i, cell in enumerate(opening) if _is_title(cell))
-        end = len(opening) - is_folded(opening[-1])  # its source keeps its place among the other code
+        # Its source keeps its place among the other code.
+        end = len(opening) - 1 if is_folded(opening[-1]) else len(opening)
         blocks = [opening[start:end], *blocks[:title], opening[:start], opening[end:], *blocks[title:]]
 
     cells: list[NotebookNode] = []

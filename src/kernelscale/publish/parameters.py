@@ -109,7 +109,8 @@ def _parse(value: str, kind: type) -> object:
     if kind is float and math.isfinite(float(value)):
         return float(value)
     parsed = _literal(value)
-    if kind is not float and isinstance(parsed, (list, tuple) if kind in {list, tuple} else kind):
+    accepted = (list, tuple) if kind in {list, tuple} else kind
+    if kind is not float and isinstance(parsed, accepted):
         return kind(parsed)
     raise ValueError(value)
 

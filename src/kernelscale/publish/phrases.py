@@ -54,8 +54,10 @@ def listed(items: Iterable[str]) -> str:
     >>> listed("a"), listed("abc")
     ('a', 'a, b and c')
     """
-    words = list(items)
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    words = [item for item in items if item]
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
 
 
 def software(stack: Mapping[str, str]) -> str:

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from kernelscale.errors import KernelscaleError, choices
+from kernelscale.publish.needs import require_book_extra
 from kernelscale.publish.parameters import check_injected
-from kernelscale.publish.run import require_book_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,7 +58,7 @@ def text(value: object) -> str:
     >>> text("fp8_block"), text("<b>*x*")
     ('fp8_block', '&#60;b&#62;&#42;x&#42;')
     """
-    escaped = _MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+    escaped = _MARKUP.sub(lambda match: f"&#{ord(match[0])};", _one_line(value))
     # Jupyter looks for maths after rendering, but never across tags.
     return escaped.replace("&#36;", "<span>&#36;</span>").replace("&#92;", "<span>&#92;</span>")
 
@@ -69,10 +69,10 @@ def code(value: object) -> str:
     >>> code("fp8"), code("a`b")
     ('`fp8`', '`` a`b ``')
     """
-    content = " ".join(str(value).split()) or " "
+    content = _one_line(value) or " "
     longest = max(map(len, re.findall("`+", content)), default=0)
-    fence, pad = "`" * (longest + 1), " " * bool(longest)
-    return f"{fence}{pad}{content}{pad}{fence}"
+    fence = "`" * (longest + 1)
+    return f"{fence} {content} {fence}" if longest else f"`{content}`"
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -112,7 +112,8 @@ def percent(fraction: float, decimals: int | None = None) -> str:
     if not math.isfinite(fraction):
         return MISSING
     if decimals is None:
-        decimals = int(0 < abs(fraction) < 0.0995 or 0.99 < fraction < 1)
+        is_near_an_end = 0 < abs(fraction) < 0.0995 or 0.99 < fraction < 1
+        decimals = 1 if is_near_an_end else 0
     return f"{fraction:z,.{decimals}%}"
 
 
@@ -125,7 +126,8 @@ def count(value: float, noun: str = "", plural: str | None = None) -> str:
     digits = f"{value:z,.0f}" if math.isfinite(value) else MISSING
     if not noun:
         return digits
-    return f"{digits} {noun if digits == '1' else plural or noun + 's'}"
+    plural = plural or f"{noun}s"
+    return f"{digits} {noun if digits == '1' else plural}"
 
 
 def markdown_table(
@@ -196,7 +198,8 @@ def show_figure(figure: "Figure", caption: str, alt: str) -> None:
     plt.close(figure)
     png = base64.b64encode(buffer.getvalue()).decode()
     width = int.from_bytes(buffer.getvalue()[16:20]) // 2  # from the PNG header
-    caption, alt = " ".join(caption.split()), " ".join(alt.split())
+    caption = _one_line(caption)
+    alt = _one_line(alt)
     image = f'<img src="data:image/png;base64,{png}" alt="{html.escape(alt)}" width="{width}">'
     _display(
         {
@@ -223,6 +226,10 @@ def _format_column(values: "pd.Series[Any]", form: str | Callable[[Any], str] | 
         return number(float(value)) if isinstance(value, numbers.Real) else str(value)
 
     return [cell(value) for value in values]
+
+
+def _one_line(value: object) -> str:
+    return " ".join(str(value).split())
 
 
 def _dedent(markdown: str) -> str:

@@ -1,12 +1,11 @@
 """Keep a notebook's results in the executed file, out of sight, for a program to read back."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from kernelscale.errors import KernelscaleError
-from kernelscale.files import PathLike
-from kernelscale.publish.run import require_book_extra
+from kernelscale.files import PathLike, read_bytes
+from kernelscale.publish.needs import MAX_NOTEBOOK_BYTES, require_book_extra
 
 _KEY = "kernelscale_results"
 
@@ -25,10 +24,11 @@ def read_results(notebook: PathLike) -> dict[str, Any]:
 
     A kernel chapter records the shape that it followed, the fields of its `Estimate`, and `law_ms`.
     """
+    stored = read_bytes(notebook, MAX_NOTEBOOK_BYTES, "an executed .ipynb file")
     try:
-        cells = json.loads(Path(notebook).expanduser().read_bytes())["cells"]
+        cells = json.loads(stored)["cells"]
         outputs = [output for cell in cells for output in cell.get("outputs", [])]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
         raise KernelscaleError(f"Cannot read {notebook} ({error}). Give an executed .ipynb file.") from error
     if failed := [output for output in outputs if output.get("output_type") == "error"]:
         raise KernelscaleError(f"{notebook} failed with {failed[0].get('ename')}. Fix that and run it again.")

@@ -1,21 +1,18 @@
 """Run one notebook with parameters, into a notebook or a web page."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import PathLike, check_output, replacing, resource
+from kernelscale.publish.needs import require_book_extra
 
 
-def require_book_extra(*modules: str) -> None:
-    """Refuse, with the way to install them, if any of these modules is missing."""
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise KernelscaleError(
-            f"Notebooks need the 'book' extra, and {', '.join(missing)} cannot be imported. "
-            "Install it with pip install '.[book]' in a checkout, or pip install 'kernelscale[book] @ URL' "
-            "with the URL that you installed from."
-        )
+def check_run(output: PathLike) -> None:
+    """Refuse, before any slow work, to run a notebook without the libraries or into an unknown format."""
+    require_book_extra("ipykernel", "jupytext", "papermill", "sphinx-mathjax-offline")
+    if Path(output).suffix.lower() not in {".html", ".ipynb"}:
+        raise KernelscaleError(f"Cannot tell what to write to {output}. End its name in .ipynb or .html.")
 
 
 def find_notebook(notebook: PathLike) -> Path:
@@ -44,22 +41,22 @@ def run_notebook(
 
     A parameter given as text takes the type of its default. The notebook runs in ``cwd``, by default the
     current folder, so relative paths mean what they do here. If it fails, ``output`` is left as it was.
+    An ``output`` that the notebook reads is refused.
     """
-    require_book_extra("ipykernel", "jupytext", "papermill", "sphinx-mathjax-offline")
+    check_run(output)
     import nbformat
 
     from kernelscale.publish.execute import execute
     from kernelscale.publish.export import to_html
 
-    source, suffix = find_notebook(notebook), Path(output).suffix.lower()
-    if suffix not in {".ipynb", ".html"}:
-        raise KernelscaleError(f"Cannot tell what to write to {output}. End its name in .ipynb or .html.")
+    source = find_notebook(notebook)
     parameters = parameters or {}
-    inputs = [source, *(value for value in parameters.values() if isinstance(value, str | Path))]
-    check_output(output, inputs=inputs)
+    named = [value for value in parameters.values() if isinstance(value, str | Path)]
+    target = check_output(output, inputs=[source, *named])  # the kernel watches for all other inputs
 
-    executed = execute(source, parameters, progress=progress, cwd=cwd)
-    content = to_html(executed) if suffix == ".html" else nbformat.writes(executed) + "\n"
-    with replacing(output, inputs=inputs) as draft:
+    executed = execute(source, parameters, target, progress=progress, cwd=cwd)
+    is_page = Path(output).suffix.lower() == ".html"
+    content = to_html(executed) if is_page else nbformat.writes(executed) + "\n"
+    with replacing(output) as draft:
         draft.write_text(content, encoding="utf-8")
     return Path(output)
