@@ -78,7 +78,7 @@ def read_runs() -> pd.DataFrame:
 
 
 def main(
-    adopt: Annotated[bool, typer.Option(help="Make the fitted constants the package's.")] = False,
+    adopt: Annotated[bool, typer.Option(help="Make the constants the package's.")] = False,
 ) -> None:
     """Write `serving.csv`, and fit the constants. The package's own change only with --adopt."""
     runs = read_runs()

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import kernelscale as ks
@@ -108,3 +109,21 @@ print(ks.estimate(sys.argv[1], **{SHAPE}).latency_ms)
     assert answers == [pytest.approx(as_a_new_process(tmp_path / "table.csv").latency_ms)] * 2
     assert len(list(folder.iterdir())) == 1
     assert not fits
+
+
+@pytest.mark.usefixtures("folder")
+def test_every_warning_comes_again_with_a_cached_fit(table, fits, tmp_path):
+    def warnings_of(call, name):
+        with pytest.warns(ks.KernelscaleWarning) as caught:
+            call(tmp_path / name)
+        return [str(warning.message) for warning in caught]
+
+    untidy = pd.concat([table, table.head(1), table.tail(1).assign(latency=0)])
+    for name in ("a.csv", "b.csv"):
+        untidy.to_csv(tmp_path / name, index=False)
+    first = warnings_of(as_a_new_process, "a.csv")
+    assert ["a.csv, line" in first[0], "more than once" in first[1]] == [True] * len(first)
+    assert warnings_of(ks.cached_fit, "a.csv") == warnings_of(as_a_new_process, "a.csv") == first
+    assert warnings_of(ks.cached_fit, "b.csv") == [text.replace("a.csv", "b.csv") for text in first]
+    assert len(fits) == 1
+    assert warnings_of(ks.fit, "a.csv") == first

@@ -106,3 +106,13 @@ def test_metrics_by_hand():
 def test_refusals(holdout, options, message):
     with pytest.raises(ks.KernelscaleError, match=message):
         ks.held_out(ks.load("mla_bmm").query("num_heads == 16"), holdout, **options)
+
+
+def test_kernels_that_the_options_leave_out_are_not_scored():
+    answers = ks.held_out("mla_bmm", "beyond", bmm_dtype="fp8", calibrate=False)
+    assert set(ks.load("mla_bmm").bmm_dtype[answers.index]) == {"fp8"}
+
+
+def test_an_option_of_fit_beside_another_method_is_reported():
+    with pytest.warns(ks.KernelscaleWarning, match="calibrate has no effect"):
+        ks.score("mla_bmm", "gaps", method=constant, calibrate=False)

@@ -1,11 +1,13 @@
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import kernelscale as ks
+from kernelscale import kernels, saving
 from kernelscale.measurements import prepare
 from kernelscale.saving import FORMAT_VERSION
 
@@ -91,3 +93,40 @@ def test_a_law_without_correction_or_intervals_survives(tmp_path):
     pd.testing.assert_frame_equal(
         ks.Estimator.load(tmp_path / "law.json").predict(table), model.predict(table)
     )
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(6_000_000_000)
+    with pytest.raises(ks.KernelscaleError, match="past the limit of 1,000 MB for a saved estimator"):
+        ks.Estimator.load(tmp_path / "huge.json")
+
+
+def test_an_old_file_that_is_saved_again_keeps_its_revisions(path, tmp_path):
+    ks.Estimator.load(FIXTURES / "estimator-v1.json").save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text())["revisions"] == {"family": 1, "method": 1}
+    assert json.loads(path.read_text())["revisions"] == {"family": 1, "method": 2}
+
+
+def test_a_newer_method_is_refused(path, monkeypatch):
+    monkeypatch.setattr(saving, "METHOD_REVISION", 1)
+    with pytest.raises(ks.KernelscaleError, match=r"method revision 2, newer .* Upgrade"):
+        ks.Estimator.load(path)
+
+
+def test_a_law_may_improve_without_moving_its_saved_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "_REVISIONS", {})
+    bmm, table = kernels.find_family("mla_bmm"), ks.load("mla_bmm", family="mla_bmm").head(200)
+    first = replace(bmm, name="mine", counts=lambda s: dict(bmm.counts(s)))
+    second = replace(first, revision=2, counts=lambda s: bmm.counts(s) | {"launch": 3.0})
+    monkeypatch.setitem(kernels.FAMILIES, "mine", first)
+    old = ks.fit(table, family="mine")
+    old.save(tmp_path / "old.json")
+
+    kernels.register(second)
+    assert ks.fit(table, family="mine", calibrate=False).family is second
+    pd.testing.assert_frame_equal(ks.Estimator.load(tmp_path / "old.json").predict(table), old.predict(table))
+
+    kernels._REVISIONS.clear()
+    with pytest.raises(ks.KernelscaleError, match=r"revision 1 of the mine family.*Register that revision"):
+        ks.Estimator.load(tmp_path / "old.json")

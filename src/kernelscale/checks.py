@@ -52,7 +52,7 @@ def check_whole(name: str, value: Any, least: int = 1, most: float = np.inf) -> 
 
     >>> check_whole("budget", 0.05)
     Traceback (most recent call last):
-    kernelscale.errors.KernelscaleError: budget=0.05 cannot run: it is not a count. Use a whole number, 1...
+    kernelscale.errors.KernelscaleError: budget=0.05 cannot run: it is not a count. Use a whole...
     """
     with suppress(KernelscaleError):
         number = as_number(name, value)

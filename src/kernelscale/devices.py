@@ -53,6 +53,8 @@ DEVICES = (
     Device("rtx_pro_6000_server", r"RTX PRO 6000 Blackwell Server", 1.792, 468, 936, 1871, 96, 64),
     Device("b60", r"Pro B60|0xe211", 0.456, 98.3, 98.3, 98.3, 24, 28.4),
 )
+# Stands in for an unknown GPU, where a factor of a few does not matter.
+TYPICAL_DEVICE = next(device for device in DEVICES if device.name == "h100_sxm")
 
 
 def find_device(name: str) -> Device | None:

@@ -14,8 +14,8 @@ from kernelscale._fit.kernel import Answer, KernelModel
 from kernelscale._fit.layout import number_rows
 from kernelscale._fit.support import BASES, Basis
 from kernelscale._fit.table import Choice, TableFit, choose
+from kernelscale.carried import RESULT_COLUMNS, aliases, check_alias, check_carried
 from kernelscale.checks import as_number, check_level
-from kernelscale.devices import find_device
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.errors import warn as give_warning
 from kernelscale.files import PathLike
@@ -25,7 +25,7 @@ from kernelscale.shapes import as_numbers, complete
 from kernelscale.summary import Summary, summarise
 
 _CHUNK_ROWS = 131_072
-_PROVENANCE = (*STACK_COLUMNS, "op_name", "kernel_source", "latency", "power", "power_limit")
+_PROVENANCE = (*STACK_COLUMNS, "op_name", "kernel_source", *RESULT_COLUMNS)
 _DETAILS = [
     "latency_ms",
     "law_ms",
@@ -75,6 +75,7 @@ class Estimator(TableFit):
         checksum: The SHA-256 of the measurements that were fitted.
         other_columns: Columns of the table that do not describe a shape.
         notes: What the fit left out, combined or assumed.
+        constants: The value of each other column that had only one. A shape may not contradict it.
     """
 
     @property
@@ -85,12 +86,17 @@ class Estimator(TableFit):
     def estimate(self, *, level: float = 0.9, **shape: Any) -> Estimate:
         """Estimate one shape, given by the table's column names, with an interval of this `level`.
 
+        `dtype`, `kv_dtype` and `gpu` stand for the table's own names. A value that the table contradicts is
+        refused, and one that has no effect causes a warning.
+
         >>> import kernelscale as ks
         >>> model = ks.cached_fit("mla_bmm")
         >>> model.estimate(op_name="mla_gen_pre", bmm_dtype="bf16", num_tokens=300, num_heads=16).basis
         'interpolated'
         """
         check_level(level)
+        shape, messages = self._check_shape(shape)
+        give_warning(*messages)
         answer, *_ = self._answer_one(shape)
         low_ms, high_ms = self._ends_ms(answer, level)
         return Estimate(
@@ -113,7 +119,9 @@ class Estimator(TableFit):
         ['measured', 'measured']
         """
         check_level(level)
-        self._check_frame(shapes)
+        shapes, messages = self._check_frame(shapes)
+        if warn:
+            give_warning(*messages)
         times_ms = np.empty((4, len(shapes)))
         basis = np.empty(len(shapes), np.int8)
         bound = np.empty(len(shapes), np.int8)
@@ -144,7 +152,7 @@ class Estimator(TableFit):
         >>> list(ks.cached_fit("mla_bmm").details(ks.load("mla_bmm")))
         ['latency_ms', 'law_ms', 'overhead_share', 'memory_share', 'compute_share', 'gap', 'beyond', 'apart']
         """
-        self._check_frame(shapes)
+        shapes, _ = self._check_frame(shapes)
         values = np.empty((len(_DETAILS), len(shapes)))
         for rows, answer in self._answers(shapes):
             values[:, rows] = [getattr(answer, name) for name in _DETAILS]
@@ -159,6 +167,8 @@ class Estimator(TableFit):
         >>> steps.set_index("term").contribution_ms.idxmax()
         'token_traffic'
         """
+        shape, messages = self._check_shape(shape)
+        give_warning(*messages)
         _, kernel, condition, numbers = self._answer_one(shape)
         law = kernel.law
         counts = self.family.counts(kernel.layout.shape(condition, numbers))
@@ -206,7 +216,7 @@ class Estimator(TableFit):
         """The names that a shape may carry."""
         family = self.family
         shape = (*family.columns, *family.derived, *family.ignored)
-        return frozenset((*shape, *self.other_columns, *_PROVENANCE))
+        return frozenset((*shape, *family.aliases, *self.other_columns, *_PROVENANCE))
 
     def _check_names(self, names: Iterable[Any]) -> None:
         if not self.columns.issuperset(names):
@@ -214,7 +224,8 @@ class Estimator(TableFit):
             way_out = choices(wrong, self.family.columns)
             raise KernelscaleError(f"{wrong!r} is not a column of {self.family.name} shapes. {way_out}")
 
-    def _check_frame(self, shapes: pd.DataFrame) -> None:
+    def _check_frame(self, shapes: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+        """The shapes under our own names, and warnings about what has no effect."""
         if not isinstance(shapes, pd.DataFrame):
             raise KernelscaleError(
                 f"Shapes must be a DataFrame, not {type(shapes).__name__}. For one shape, use estimate."
@@ -224,18 +235,42 @@ class Estimator(TableFit):
                 f"Column {shapes.columns[shapes.columns.duplicated()][0]!r} appears twice. Keep one."
             )
         self._check_names(shapes.columns)
-        for column in self.stack.keys() & set(shapes.columns):
-            self._check_stack(column, shapes[column].unique())
+        messages = []
+        for name in (name for name in shapes.columns if name in self._carried):
+            # Finding a column's distinct values is slow, and only some have anything to be held against.
+            if name in self._checked:
+                messages += check_carried(self, name, shapes[name].drop_duplicates(), is_argument=False)
+        for alias, column in self._label_aliases.items():
+            if alias in shapes and column in shapes:
+                check_alias(alias, column, shapes[[alias, column]].drop_duplicates().to_numpy())
+            elif alias in shapes:
+                shapes = shapes.rename(columns={alias: column})
+        return shapes, messages
 
-    def _check_stack(self, column: str, values: Iterable[object]) -> None:
-        for value in values:
-            if str(value).lower() != self.stack[column].lower() and not (
-                column == "device" and self.device and find_device(str(value)) == self.device
-            ):
-                raise KernelscaleError(
-                    f"{column}={value!r} was asked of a table measured with {self.stack[column]!r}. "
-                    f"Fit that {column}'s own table, or leave {column} out to get this table's answer."
-                )
+    def _check_shape(self, shape: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """`_check_frame` for one shape. What comes along in a whole row of a table is no argument."""
+        self._check_names(shape)
+        messages = []
+        for name in (name for name in shape if name in self._carried):
+            messages += check_carried(self, name, [shape[name]], is_argument="latency" not in shape)
+        for alias, column in self._label_aliases.items():
+            if alias in shape:
+                shape = {column: shape[alias]} | shape
+                check_alias(alias, column, [(shape[alias], shape[column])])
+        return shape, messages
+
+    @cached_property
+    def _label_aliases(self) -> dict[str, str]:
+        return {alias: column for alias, column in aliases(self).items() if column in self.family.columns}
+
+    @cached_property
+    def _carried(self) -> frozenset[str]:
+        family = self.family
+        return self.columns - {*family.columns, *family.derived, *self._label_aliases, *RESULT_COLUMNS}
+
+    @cached_property
+    def _checked(self) -> frozenset[str]:
+        return frozenset((*self.constants, *self.stack, *self.family.hints, *aliases(self)))
 
     @cached_property
     def _choices(self) -> dict[Any, Choice]:
@@ -248,9 +283,6 @@ class Estimator(TableFit):
         return self._choices[key]
 
     def _answer_one(self, shape: dict[str, Any]) -> tuple[Answer, KernelModel, int, dict[str, Number]]:
-        self._check_names(shape)
-        for column in self.stack.keys() & shape.keys():
-            self._check_stack(column, [shape[column]])
         family = self.family
         choice = self._choose({column: shape[column] for column in family.text_columns if column in shape})
         given: dict[str, Any] = {}
@@ -293,7 +325,7 @@ class Estimator(TableFit):
         if self.intervals is None:
             unknown = np.nan * answer.latency_ms
             return unknown, unknown
-        return self.intervals.ends_ms(answer, level)
+        return self.intervals.ends_ms(answer, level, self.kernels[0].revision)
 
 
 def _remoteness(answer: Answer) -> Number:

@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_limits
 
 from kernelscale._fit.gp_likelihood import learn_hyperparameters
 from kernelscale._fit.intervals_fit import calibrate_intervals
+from kernelscale._fit.kernel import KernelModel
 from kernelscale._fit.kernel_fit import split_kernels
 from kernelscale._fit.law_fit import with_errors
 from kernelscale.errors import KernelscaleError, warn
@@ -71,5 +72,17 @@ def fit_measurements(
         stack=measurements.stack,
         checksum=measurements.checksum,
         other_columns=measurements.other_columns,
-        notes=measurements.notes,
+        notes=(*measurements.notes, *_convergence_notes(models)),
+        constants=measurements.constants,
     )
+
+
+def _convergence_notes(models: tuple[KernelModel, ...]) -> list[str]:
+    names = [", ".join(model.layout.labels.values()) for model in models if not model.has_converged]
+    if not names:
+        return []
+    note = (
+        f"The correction's solver did not converge for: {'; '.join(names)}. Estimates may be further off "
+        "than their intervals say. Look for wild rows with `audit`, or fit the law alone: correction=False."
+    )
+    return [note]

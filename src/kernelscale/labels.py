@@ -11,6 +11,15 @@ from kernelscale.errors import KernelscaleError, choices
 UNSPECIFIED = "unspecified"  # stands for a label whose column a hand-made table lacks
 
 
+def as_label(value: object) -> str:
+    """A value as text, the same whether a whole number was stored as an integer or a float.
+
+    >>> as_label(8.0), as_label("1.10")
+    ('8', '1.10')
+    """
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
 def alike(wanted: object, present: Iterable[Any]) -> list[Any]:
     """The values that mean the same as `wanted`. Case does not count, nor which 16-bit format is named.
 

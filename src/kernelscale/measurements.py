@@ -2,20 +2,22 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kernelscale.devices import Device, find_device
+from kernelscale.carried import RESULT_COLUMNS
+from kernelscale.devices import TYPICAL_DEVICE, Device, find_device
 from kernelscale.dtypes import known_precision
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.kernels import Family, Shape, recognise
 from kernelscale.kernels.base import Array
-from kernelscale.labels import UNSPECIFIED, select
+from kernelscale.labels import UNSPECIFIED, as_label, select
 from kernelscale.shapes import as_numbers, complete
 from kernelscale.tables import Source, Table, load, read_table
+from kernelscale.units import suspect_unit
 
 STACK_COLUMNS = ("device", "framework", "version")
 _LEFT_OUT = "rows without a positive latency were left out."
@@ -31,6 +33,7 @@ class Measurements:
         stack: The GPU, framework and version, as far as the table names them.
         other_columns: The table's remaining columns, which a shape may carry.
         notes: What was left out, combined or assumed.
+        constants: The value of each other column that has only one.
         reading: The reader's warning, if it had one.
     """
 
@@ -39,6 +42,7 @@ class Measurements:
     stack: dict[str, str]
     other_columns: tuple[str, ...]
     notes: tuple[str, ...]
+    constants: dict[str, str] = field(default_factory=dict)
     reading: tuple[str, ...] = ()
 
     @property
@@ -102,18 +106,31 @@ def check_measurements(table: Table, only: Mapping[str, Any] | None = None) -> M
     notes = [] if usable.all() else [f"{(~usable).sum():,} {_LEFT_OUT}"]
     frame = frame[usable]
     rows = shape_columns(frame, family).assign(latency=frame.latency.to_numpy(float))
-    repeats = rows.groupby(list(family.columns)).latency
-    combined = repeats.median().reset_index()
+    combined = rows.groupby(list(family.columns)).latency.median().reset_index()
     combined.attrs["family"] = family.name  # the labels that were filled in would not tell
+    others = other_columns(frame, family)
     notes += _unfamiliar_dtypes(combined, family)
+    notes += unit_notes(rows, family, stack.get("device", ""))
     if len(combined) < len(rows):
-        ratios = (repeats.max() / repeats.min())[repeats.size() > 1]
-        notes.append(
-            f"{len(ratios):,} shapes are measured more than once, up to {ratios.max():.2f} times apart. "
-            "Each counts once, at its median; `audit` lists the rows that conflict."
-        )
-    others = tuple(str(column) for column in frame.columns if column not in combined)
-    return Measurements(family, combined, stack, others, tuple(notes), table.warnings)
+        notes.append(_repeats_note(rows, others, family))
+    return Measurements(
+        family=family,
+        rows=combined,
+        stack=stack,
+        other_columns=tuple(others.columns),
+        notes=tuple(notes),
+        constants=_constants(others),
+        reading=table.warnings,
+    )
+
+
+def unit_notes(rows: pd.DataFrame, family: Family, device: str) -> list[str]:
+    """A message if the `latency` of many of these checked rows seems to be in another unit."""
+    peaks = find_device(device) or TYPICAL_DEVICE
+    ideal_ms = np.empty(len(rows))
+    for shape, positions in each_kernel(rows, family):
+        ideal_ms[positions] = family.ideal_ms(shape, peaks)
+    return suspect_unit(rows.latency.to_numpy(), ideal_ms, number_curves(rows, family, by_labels=True))
 
 
 def stack_of(table: pd.DataFrame) -> dict[str, str]:
@@ -179,6 +196,15 @@ def number_curves(shapes: pd.DataFrame, family: Family, *, by_labels: bool = Fal
     return fixed.groupby(columns).ngroup().to_numpy()
 
 
+def whole_curves(
+    rows: pd.DataFrame, family: Family, most: int, generator: np.random.Generator
+) -> pd.DataFrame:
+    """Up to `most` of these checked rows, as whole curves drawn at random."""
+    curve = number_curves(rows, family)
+    order = generator.permutation(curve.max() + 1)
+    return rows[np.isin(curve, order[np.bincount(curve)[order].cumsum() <= most])]
+
+
 def work(table: Source, family: str | None = None) -> pd.DataFrame:
     """Each row's `size` along its curve, and its `flops` and `bytes` from first principles.
 
@@ -207,3 +233,48 @@ def _unfamiliar_dtypes(rows: pd.DataFrame, family: Family) -> list[str]:
         for label in labels
         if known_precision(label) is None and label != UNSPECIFIED
     ]
+
+
+def other_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
+    """What describes no shape. A common name that the reader copied is the same column as its copy."""
+    copied = [
+        alias
+        for alias, column in family.aliases.items()
+        if alias in table and column in table and table[alias].tolist() == table[column].tolist()
+    ]
+    return table.drop(columns=[*family.columns, "latency", *copied], errors="ignore").rename(columns=str)
+
+
+def _constants(others: pd.DataFrame) -> dict[str, str]:
+    constants = {}
+    for column, values in others.drop(columns=[*RESULT_COLUMNS, *STACK_COLUMNS], errors="ignore").items():
+        if len(values) and values.notna().all() and values.astype(str).nunique() == 1:
+            constants[str(column)] = as_label(values.iloc[0])
+    return {column: value for column, value in constants.items() if value}
+
+
+def _repeats_note(rows: pd.DataFrame, others: pd.DataFrame, family: Family) -> str:
+    shape = rows.groupby(list(family.columns)).ngroup().to_numpy()
+    repeats = rows.latency.groupby(shape)
+    ratios = (repeats.max() / repeats.min())[repeats.size() > 1]
+    note = (
+        f"{len(ratios):,} shapes are measured more than once, up to {ratios.max():.2f} times apart. "
+        "Each counts once, at its median; `audit` lists the rows that conflict."
+    )
+    return " ".join([note, *separating_notes(others, shape, family)])
+
+
+def separating_notes(others: pd.DataFrame, shape: Array, family: Family) -> list[str]:
+    """A message that names the columns in which repeats of a `shape` differ, if there are any."""
+    harmless = [*RESULT_COLUMNS, *STACK_COLUMNS, *family.ignored, *family.columns]
+    values = others.drop(columns=harmless, errors="ignore").astype(str).fillna("")
+    most_values = values.groupby(shape).nunique().max()
+    names = [str(column) for column in most_values.index[most_values > 1]]
+    if not names:
+        return []
+    example = f"{names[0]}={values[names[0]].iloc[0]}"
+    note = (
+        f"The repeats differ in {', '.join(names)}, which the fit does not tell apart. If that changes "
+        f"the kernel, fit one value at a time, as with --only {example!r}."
+    )
+    return [note]

@@ -3,43 +3,44 @@
 import base64
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kernelscale._fit.gp import Layer
 from kernelscale._fit.intervals import Intervals
-from kernelscale._fit.kernel import KernelModel
+from kernelscale._fit.kernel import METHOD_REVISION, KernelModel
 from kernelscale._fit.law import Law
 from kernelscale._fit.layout import Layout
 from kernelscale._fit.support import Support
 from kernelscale._fit.table import TableFit
 from kernelscale.errors import KernelscaleError
-from kernelscale.files import PathLike, replacing
-from kernelscale.kernels import Family, Term, find_family
+from kernelscale.files import PathLike, read_bytes, replacing
+from kernelscale.kernels import Family, Term, find_revision
 from kernelscale.kernels.base import Array
 
 FORMAT = "kernelscale estimator"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MAX_BYTES = 1_000_000_000  # several times what the largest table that can be read gives
+_ADDED_IN_FORMAT_2: dict[str, Any] = {"revisions": {"family": 1, "method": 1}, "constants": {}}
 _SUPPORT = ("models", "batches", "coordinates", "curve", "size", "latency_ms")
 
 Json = dict[str, Any]
 
 
-def save(estimator: TableFit, path: PathLike) -> None:
+def save(fit: TableFit, path: PathLike) -> None:
     """Write an estimator atomically."""
-    intervals = estimator.intervals
     content = {
-        "family": estimator.family.name,
-        "stack": dict(estimator.stack),
-        "table_checksum": estimator.checksum,
-        "other_columns": estimator.other_columns,
-        "notes": estimator.notes,
-        "conditions": estimator.kernels[0].layout.conditions,
-        "intervals": intervals
-        and {"prices": intervals.coefficients, "multiples": _pack(intervals.quantiles)},
-        "kernels": [_kernel_as_json(kernel) for kernel in estimator.kernels],
+        "family": fit.family.name,
+        "revisions": fit.revisions,
+        "stack": dict(fit.stack),
+        "table_checksum": fit.checksum,
+        "other_columns": fit.other_columns,
+        "constants": dict(fit.constants),
+        "notes": fit.notes,
+        "conditions": fit.kernels[0].layout.conditions,
+        "intervals": fit.intervals and _intervals_as_json(fit.intervals),
+        "kernels": [_kernel_as_json(kernel) for kernel in fit.kernels],
     }
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, "sha256": _digest(content), **content}
     with replacing(path) as draft:
@@ -48,31 +49,42 @@ def save(estimator: TableFit, path: PathLike) -> None:
 
 def read(path: PathLike) -> TableFit:
     """Read an estimator, refusing a file that is damaged or from a newer release."""
+    saved = _ADDED_IN_FORMAT_2 | _checked_content(path)
+    revision = saved["revisions"]["method"]
+    if revision > METHOD_REVISION:
+        raise _too_new(path, "method revision", revision, METHOD_REVISION)
+    family = find_revision(saved["family"], saved["revisions"]["family"])
+    conditions = [tuple(values) for values in saved["conditions"]]
+    return TableFit(
+        kernels=tuple(_kernel_from_json(kernel, family, conditions, revision) for kernel in saved["kernels"]),
+        intervals=saved["intervals"] and _intervals_from_json(saved["intervals"]),
+        stack=saved["stack"],
+        checksum=saved["table_checksum"],
+        other_columns=tuple(saved["other_columns"]),
+        notes=tuple(saved["notes"]),
+        constants=saved["constants"],
+    )
+
+
+def _checked_content(path: PathLike) -> Json:
+    data = read_bytes(path, MAX_BYTES, "a saved estimator")
     try:
-        document = json.loads(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise KernelscaleError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise _damaged(path, "it is not complete JSON") from error
     if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
         raise KernelscaleError(f"{path} is not a saved estimator. Make one with Estimator.save.")
     version = document.pop("format_version", None)
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise KernelscaleError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
-            "Upgrade kernelscale."
-        )
-    if version != FORMAT_VERSION or document.pop("sha256", None) != _digest(document):
+        raise _too_new(path, "format version", version, FORMAT_VERSION)
+    if version not in range(1, FORMAT_VERSION + 1) or document.pop("sha256", None) != _digest(document):
         raise _damaged(path, "its content does not match its checksum")
-    family, intervals = find_family(document["family"]), document["intervals"]
-    conditions = [tuple(values) for values in document["conditions"]]
-    return TableFit(
-        tuple(_kernel_from_json(kernel, family, conditions) for kernel in document["kernels"]),
-        intervals and Intervals(tuple(intervals["prices"]), _unpack(intervals["multiples"])),
-        document["stack"],
-        document["table_checksum"],
-        tuple(document["other_columns"]),
-        tuple(document["notes"]),
+    return document
+
+
+def _too_new(path: PathLike, what: str, number: int, newest: int) -> KernelscaleError:
+    return KernelscaleError(
+        f"{path} has {what} {number}, newer than the {newest} that this release reads. Upgrade kernelscale."
     )
 
 
@@ -80,6 +92,18 @@ def _damaged(path: PathLike, cause: str) -> KernelscaleError:
     return KernelscaleError(
         f"{path} is damaged or no saved estimator: {cause}. Restore it, or fit the table again."
     )
+
+
+def _intervals_as_json(intervals: Intervals) -> Json:
+    return {
+        "prices": intervals.coefficients,
+        "multiples": _pack(intervals.quantiles),
+        "unvaried": intervals.unvaried,
+    }
+
+
+def _intervals_from_json(saved: Json) -> Intervals:
+    return Intervals(tuple(saved["prices"]), _unpack(saved["multiples"]), tuple(saved.get("unvaried", ())))
 
 
 def _kernel_as_json(kernel: KernelModel) -> Json:
@@ -105,7 +129,9 @@ def _kernel_as_json(kernel: KernelModel) -> Json:
     }
 
 
-def _kernel_from_json(saved: Json, family: Family, conditions: list[tuple[str, ...]]) -> KernelModel:
+def _kernel_from_json(
+    saved: Json, family: Family, conditions: list[tuple[str, ...]], revision: int
+) -> KernelModel:
     law = saved["law"]
     errors = tuple(np.inf if error is None else error for error in law["relative_errors"])
     terms = tuple(Term(**term) for term in law["terms"])
@@ -125,6 +151,7 @@ def _kernel_from_json(saved: Json, family: Family, conditions: list[tuple[str, .
         Support(*(_unpack(saved["support"][name]) for name in _SUPPORT)),
         _unpack(saved["roughness"]),
         tuple(saved["largest_shares"]),
+        revision,
     )
 
 

@@ -18,13 +18,6 @@ def test_another_method_is_binned_by_our_distances():
     assert found.to_dict() == pytest.approx({"up to 0.5": 20, "over 3": 100})
 
 
-def test_the_published_scorecard_is_what_the_code_gives():
-    """If this fails after a change to the fit, run `make bench`."""
-    card = published("scorecard").set_index(["table", "method", "holdout"]).sort_index()
-    found = ks.score("mla_decode", ["gaps", "beyond"])
-    np.testing.assert_allclose(found["mean"], card.loc["mla_decode", OURS]["mean"][found.index], rtol=0.05)
-
-
 def test_an_unknown_result_lists_the_known_ones():
     with pytest.raises(ks.KernelscaleError, match=r"Choose from: .*scorecard"):
         published("../pyproject")

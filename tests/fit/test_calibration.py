@@ -1,12 +1,16 @@
 """Held-out error, coverage and width. A wide enough interval covers anything, so both are pinned."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import kernelscale as ks
+from kernelscale.experiments.scorecard import OURS, PEER, error_ratios, geometric_mean, published
 
 # In percent: the most that the mean error and the median width may be.
 LIMITS = {
+    "moe": {"gaps": (3.7, 18), "sparse": (7.0, 29), "beyond": (6.0, 33), "unseen": (11.0, 50)},
+    "prefill_attention": {"gaps": (3.0, 15), "sparse": (2.0, 22), "beyond": (8.0, 44), "unseen": (2.0, 10)},
     "mla_decode": {"gaps": (2.0, 8), "sparse": (4.3, 24), "beyond": (3.2, 17), "unseen": (5.0, 26)},
     "mla_bmm": {"gaps": (5.3, 29), "sparse": (7.0, 40), "beyond": (4.5, 43), "unseen": (5.3, 33)},
     "mamba2": {"gaps": (2.8, 18), "sparse": (6.0, 35), "beyond": (3.5, 30), "unseen": (13.0, 100)},
@@ -19,7 +23,7 @@ def card():
 
 
 def test_ninety_percent_intervals_cover_about_that(card):
-    assert card.coverage.min() >= 65
+    assert card.coverage.min() >= 78
     assert card.coverage.groupby("holdout").mean().between(80, 98).all()
 
 
@@ -31,6 +35,21 @@ def test_errors_stay_small_and_intervals_narrow(card, name, holdout):
     assert cell["answered"] == 100
     assert round(cell["mean"], 1) <= error
     assert cell["width"] <= width
+
+
+def test_todays_code_beats_the_peers_recorded_errors(card):
+    ours = card.rename_axis(["table", "holdout"]).reset_index().assign(method=OURS)
+    ratios = error_ratios(pd.concat([ours, published("scorecard").query(f"method == '{PEER}'")]))
+    assert len(ratios) == 18
+    assert ratios.max() < 1
+    assert geometric_mean(ratios) < 0.3
+
+
+def test_the_published_scorecard_is_what_the_code_gives(card):
+    """If this fails after a change to the fit, run `make bench`."""
+    recorded = published("scorecard").query(f"method == '{OURS}'").set_index(["table", "holdout"])
+    columns = ["mean", "coverage", "width"]
+    np.testing.assert_allclose(card[columns], recorded.loc[card.index, columns], rtol=0.05)
 
 
 def test_other_levels_cover_their_share():

@@ -72,6 +72,15 @@ def test_the_published_results_are_what_the_code_gives():
     assert len(runs) > 60
 
 
+def test_todays_code_beats_the_peer_with_constants_from_other_models():
+    runs = published("serving").dropna(subset="peer_tpot_ms")
+    runs = runs.query("gpu == 'h100_sxm' and framework == 'vllm' and model != 'MiniMax-M2.5'")
+    runs = runs.drop(columns=["ttft_ms", "tpot_ms", "max_batch"])
+    scored = runs.assign(**calibration.predict_runs(calibration.time_runs(runs)))
+    assert len(scored) == 131
+    assert (calibration.errors(scored).median() < calibration.errors(scored, "peer_").median()).all()
+
+
 def test_a_sweep_keeps_what_is_infeasible_and_agrees_with_single_estimates(dense):
     rows = ks.sweep_serving(dense, tp=[1, 2, 3, 16], **ON, **WORK | {"batch": [1, 32, 4096]})
     assert rows.feasible.tolist() == [True, True, False] * 2 + [False] * 6

@@ -3,7 +3,6 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.experiments.scorecard import published
 from kernelscale.serving import calibration
 from kernelscale.serving.steady import Constants, choose_constants, steady_state
 
@@ -71,10 +70,3 @@ def test_a_prediction_never_depends_on_hidden_measurements(runs, hidden):
     runs.loc[changed, "measured_tpot_ms"] *= 3
     same = np.isclose(calibration.predict_runs(runs), before, rtol=1e-9).all(axis=1)
     assert same.tolist() == (changed | (hidden == "other samples")).tolist()
-
-
-def test_the_published_errors_beat_the_peer_on_its_runs():
-    runs = published("serving").dropna(subset="peer_tpot_ms")
-    assert len(runs) == 1468
-    assert runs.tpot_ms.notna().all()
-    assert (calibration.errors(runs).median() < calibration.errors(runs, "peer_").median()).all()

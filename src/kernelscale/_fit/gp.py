@@ -54,7 +54,7 @@ class Prior(NamedTuple):
         if self.axis == REGIME:
             shares: Array = places.astype(dtype)
             return np.asarray(shares @ np.swapaxes(shares, -1, -2))
-        scaled = (places / self.along).astype(dtype)
+        scaled: Array = (places / self.along).astype(dtype)
         return matern(np.abs(scaled - np.swapaxes(scaled, -1, -2)))
 
 

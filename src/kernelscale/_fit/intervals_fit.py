@@ -21,6 +21,8 @@ FEW_ROWS = 20
 LEAST_COEFFICIENTS = np.array([0.002, 0.002, 0.002, 0, 0, 0.01, 0, 0, 0.01, 0.003, 0.003, 0.3])
 # The mean log error assumed for each basis, until hold-outs of that basis outweigh it.
 ASSUMED_ERRORS = (0.1, 0.1, 0.25, 0.3)
+# In the order of `unvaried_risks`. `benchmarks/unvaried.py` learns them, by hiding whole columns.
+UNVARIED_ERRORS = (0.135, 0.061, 0.193)
 
 Fold = tuple[KernelRows, Array]
 
@@ -41,7 +43,7 @@ def calibrate_intervals(
         rows = answer.basis == max(basis, Basis.INTERPOLATED)
         typical = np.median(expected[rows]) if rows.any() else overall
         quantiles.append(_conformal_quantiles(errors[rows] / expected[rows], assumed / typical))
-    return Intervals(tuple(coefficients.tolist()), np.array(quantiles))
+    return Intervals(tuple(coefficients.tolist()), np.array(quantiles), UNVARIED_ERRORS)
 
 
 def _held_out_answers(

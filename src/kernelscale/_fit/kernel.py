@@ -13,14 +13,18 @@ from kernelscale._fit.layout import Layout
 from kernelscale._fit.support import Support, Surroundings, octaves
 from kernelscale.kernels.base import Array, Number, Shape
 
+# Of the correction and the intervals. A saved estimator keeps its own, so a change to how a fit is
+# evaluated raises this, and leaves the old way in place for lower ones.
+METHOD_REVISION = 2
 _PAIRS_AT_ONCE = 500_000  # of asked and measured curves; bounds the memory
 
 
 class Answer(NamedTuple):
     """What a kernel's model says about shapes, before an interval is put around it.
 
-    The fields from `basis` to `measured_ms` are those of `Distance`. `roughness` is the nearest curve's, and
-    `novelty` is how far the shares exceed any that were measured.
+    The fields from `basis` to `unvaried_size` are those of `Distance`. `roughness` is the nearest curve's.
+    `novelty` is how far the shares exceed any that were measured, and `unidentified_share` is that of the
+    law's `unidentified` terms.
     """
 
     latency_ms: Number
@@ -33,8 +37,12 @@ class Answer(NamedTuple):
     beyond: Number
     apart: Number
     measured_ms: Number
+    unvaried_model: Number
+    unvaried_batch: Number
+    unvaried_size: Number
     roughness: Number
     novelty: Number
+    unidentified_share: Number
 
     @property
     def bound(self) -> Number:
@@ -66,6 +74,7 @@ class KernelModel:
         roughness: For each measured curve, how much its residuals change from one size to the next.
         largest_shares: The most that overhead, memory and compute made up of any measurement. A shape
             with more is in a regime that the table barely shows.
+        revision: The `METHOD_REVISION` that it was fitted with.
         has_converged: Whether the correction's solver did.
     """
 
@@ -76,6 +85,7 @@ class KernelModel:
     support: Support
     roughness: Array
     largest_shares: tuple[float, ...]
+    revision: int = METHOD_REVISION
     has_converged: bool = True
 
     def answer_one(self, condition: int, numbers: Mapping[str, float]) -> Answer:
@@ -109,7 +119,7 @@ class KernelModel:
         # Outside the measured curves the correction holds its last value, and the law alone moves.
         inside = np.clip(curves.coordinates, self.anchors.min(axis=0), self.anchors.max(axis=0))
         profiles = [layer.profiles(inside, self.anchors) for layer in self.layers]
-        return _Prepared(profiles, self.support.surroundings(curves))
+        return _Prepared(profiles, self.support.surroundings(curves, settle_ties=self.revision > 1))
 
     def _answer(self, shape: Shape, prepared: _Prepared, curve: Number) -> Answer:
         family = self.layout.family
@@ -129,5 +139,6 @@ class KernelModel:
                 *self.support.distance(prepared.around, curve, size),
                 self.roughness[prepared.around.nearest[curve]],
                 sum(excesses) + 1 / len(self.support.size),
+                sum(term_shares[term] for term in self.law.unidentified),
             )
         )

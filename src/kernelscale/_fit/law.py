@@ -48,6 +48,11 @@ class Law:
                 sides.setdefault(term.side, []).append(position)
         return [list(sides.values()) for sides in rooflines.values()]
 
+    @cached_property
+    def unidentified(self) -> list[int]:
+        """The positions of the terms whose standard error exceeds their coefficient."""
+        return [position for position, error in enumerate(self.relative_errors[:-1]) if error > 1]
+
     def contributions_ms(self, counts: Mapping[str, Number]) -> list[Number]:
         """Each term's part of the latency. Time in which sides overlap goes mostly to the slowest."""
         parts_ms = [c * counts[term.name] for term, c in zip(self.terms, self.coefficients_ms, strict=True)]

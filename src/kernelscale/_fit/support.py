@@ -12,6 +12,7 @@ from kernelscale._fit.layout import Curves
 from kernelscale.kernels.base import Array, Number
 
 _STRIDE = 256.0  # more octaves than any curve spans, so that one sorted key serves all curves
+_ON_AGAINST_OFF = 2.0  # the octaves that it counts for to turn on what was 0, such as a window
 
 
 class Basis(IntEnum):
@@ -37,6 +38,8 @@ class Surroundings(NamedTuple):
         outside: How far the batch lies outside those measured for the model.
         smallest: The smallest size that was measured at about this batch.
         largest: The largest.
+        unvaried_model: How far it is from the measurements in columns of the model that had only one value.
+        unvaried_batch: The same, for sizes such as the batch.
     """
 
     nearest: Array
@@ -46,6 +49,8 @@ class Surroundings(NamedTuple):
     outside: Array
     smallest: Array
     largest: Array
+    unvaried_model: Array
+    unvaried_batch: Array
 
 
 class Distance(NamedTuple):
@@ -57,6 +62,9 @@ class Distance(NamedTuple):
         beyond: Past the range of sizes measured around the shape.
         apart: To the nearest measured curve.
         measured_ms: The shape's own measurement, or NaN.
+        unvaried_model: As in `Surroundings`.
+        unvaried_batch: As in `Surroundings`.
+        unvaried_size: From the size, if only one was measured.
     """
 
     basis: Number
@@ -64,6 +72,9 @@ class Distance(NamedTuple):
     beyond: Number
     apart: Number
     measured_ms: Number
+    unvaried_model: Number
+    unvaried_batch: Number
+    unvaried_size: Number
 
 
 def octaves(size: Number) -> Number:
@@ -101,6 +112,10 @@ class Support:
         return np.column_stack([self.models[:, 1:], self.batches])
 
     @cached_property
+    def _has_one_size(self) -> bool:
+        return bool(np.ptp(self.size) == 0)
+
+    @cached_property
     def _keys(self) -> Array:
         return np.concatenate([[-np.inf], self.curve * _STRIDE + octaves(self.size), [np.inf]])
 
@@ -115,11 +130,17 @@ class Support:
         of_curve = [numbers.setdefault(tuple(model), len(numbers)) for model in self.models.tolist()]
         return numbers, np.array(of_curve)
 
-    def surroundings(self, curves: Curves) -> Surroundings:
-        """Describe the measurements around these curves."""
+    def surroundings(self, curves: Curves, *, settle_ties: bool) -> Surroundings:
+        """Describe the measurements around these curves.
+
+        With `settle_ties`, the first of two equally near curves is the nearest; otherwise rounding decides.
+        """
         models, batches, coordinates = curves
         numbers, of_curve = self._model_numbers
-        squares = squared_distances(coordinates, self.coordinates)
+        # One product for each curve, so that no curve's rounding depends on which others are asked for.
+        squares = squared_distances(coordinates[:, None, :], self.coordinates)[:, 0]
+        if settle_ties:
+            squares = squares.round(9)
         model = np.array([numbers.get(tuple(row), -1) for row in models.tolist()])
         # A new model borrows the range of the measured model that is most like it.
         is_new_model = model < 0
@@ -138,6 +159,8 @@ class Support:
             outside=(least_above + least_below)[:, 0],
             smallest=np.where(below == least_below, self._ranges[0], np.inf).min(axis=1),
             largest=np.where(above == least_above, self._ranges[1], -np.inf).max(axis=1),
+            unvaried_model=_unvaried_distance(models[:, 1:], self.models[:, 1:]),
+            unvaried_batch=_unvaried_distance(batches, self.batches),
         )
 
     def distance(self, around: Surroundings, curve: Number, size: Number) -> Distance:
@@ -158,4 +181,25 @@ class Support:
             default=Basis.INTERPOLATED,
         )
         measured_ms = np.where(is_measured, self.latency_ms[row], np.nan)
-        return Distance(basis, np.minimum(to_left, to_right), beyond, around.apart[curve], measured_ms)
+        gap = np.minimum(to_left, to_right)
+        return Distance(
+            basis=basis,
+            gap=gap,
+            beyond=beyond,
+            apart=around.apart[curve],
+            measured_ms=measured_ms,
+            unvaried_model=around.unvaried_model[curve],
+            unvaried_batch=around.unvaried_batch[curve],
+            unvaried_size=gap if self._has_one_size else 0.0,
+        )
+
+
+def _unvaried_distance(asked: Array, measured: Array) -> Array:
+    """For each row of `asked`: its octaves from `measured`, summed over the columns that never varied."""
+    is_unvaried = (measured == measured[0]).all(axis=0)
+    values = asked[:, is_unvaried]
+    only = measured[0, is_unvaried]
+    is_switched = (values == 0) != (only == 0)
+    return np.asarray(
+        np.where(is_switched, _ON_AGAINST_OFF, np.abs(octaves(values) - octaves(only))).sum(axis=1)
+    )

@@ -1,7 +1,7 @@
 """All that was fitted to one table, and which of its kernels a shape's labels name."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +36,17 @@ class TableFit:
     checksum: str
     other_columns: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    constants: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def family(self) -> Family:
         """The kind of kernel."""
         return self.kernels[0].layout.family
+
+    @property
+    def revisions(self) -> dict[str, int]:
+        """The revisions of the family's formulas, and of the method of its correction and intervals."""
+        return {"family": self.family.revision, "method": self.kernels[0].revision}
 
     @property
     def device(self) -> Device | None:

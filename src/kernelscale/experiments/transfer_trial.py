@@ -10,7 +10,7 @@ from kernelscale.errors import KernelscaleError
 from kernelscale.fitting import fit_laws, fit_measurements
 from kernelscale.holdouts import metrics
 from kernelscale.labels import rows_like
-from kernelscale.measurements import Measurements, number_curves, prepare
+from kernelscale.measurements import Measurements, prepare, whole_curves
 from kernelscale.tables import Source, load
 
 MAX_ROWS = 2000
@@ -36,14 +36,11 @@ def trial(source: Source, target: Source, budget: int = 50, seed: int = 0) -> pd
             f"The tables share {len(rows):,} 16-bit shapes, so budget={budget} leaves none to score. "
             "Lower it."
         )
-    curve = number_curves(rows, old.family)
-    order = np.random.default_rng(seed).permutation(curve.max() + 1)
-    kept = order[np.bincount(curve)[order].cumsum() <= MAX_ROWS]
-    rows = rows[np.isin(curve, kept)].reset_index(drop=True)
+    rows = whole_curves(rows, old.family, MAX_ROWS, np.random.default_rng(seed)).reset_index(drop=True)
     true_ms = rows.pop("true_ms")
     shapes = rows.drop(columns="latency")
     chosen = np.sort(choose_shapes(old.family, shapes, None, budget, seed))
-    hidden = shapes.drop(index=chosen)
+    hidden = shapes.drop(index=chosen.tolist())
     revealed = shapes.assign(latency=true_ms).loc[chosen]
     old = old.with_rows(rows)
     new = new.with_rows(revealed.reset_index(drop=True))

@@ -7,6 +7,7 @@ from kernelscale.kernels.base import LAUNCH, Family, Rule, Shape, Term, Work, sm
 from kernelscale.kernels.collectives import CUSTOM_ALLREDUCE, NCCL
 from kernelscale.kernels.declaration import check_declaration
 from kernelscale.kernels.decode_attention import DECODE_ATTENTION
+from kernelscale.kernels.frozen import FROZEN
 from kernelscale.kernels.gemm import GEMM
 from kernelscale.kernels.mamba2 import MAMBA2
 from kernelscale.kernels.mla_attention import (
@@ -30,11 +31,14 @@ _BUILT_IN = (
     MLA_DECODE_KERNEL, MLA_PREFILL_KERNEL, MLA_DECODE_MODULE, MLA_PREFILL_MODULE,
 )  # fmt: skip
 FAMILIES: dict[str, Family] = {family.name: family for family in _BUILT_IN}
+_REVISIONS = {(family.name, family.revision): family for family in FROZEN}
 _RECIPE = 'For another kernel, follow the book\'s recipe "Add a kernel family".'
 
 
 def register(family: Family) -> Family:
     """Make a family known to `load`, `fit` and everything built on them, or say what is wrong with it.
+
+    It replaces a family of the same name. An earlier `revision` still serves the estimators saved with it.
 
     >>> register(MOE)
     <kernel family moe>
@@ -43,6 +47,8 @@ def register(family: Family) -> Family:
     if known and known is not family and known.is_built_in:
         raise KernelscaleError(f"{family.name!r} is a built-in family. Give yours another name.")
     check_declaration(family)
+    if known:
+        _REVISIONS[known.name, known.revision] = known
     FAMILIES[family.name] = family
     return family
 
@@ -58,6 +64,24 @@ def find_family(name: str | Family) -> Family:
     if name not in FAMILIES:
         raise KernelscaleError(f"There is no kernel family {name!r}. {choices(name, FAMILIES)} {_RECIPE}")
     return FAMILIES[name]
+
+
+def find_revision(name: str, revision: int) -> Family:
+    """The family as it was when an estimator was saved.
+
+    >>> find_revision("mla_bmm", 1).revision
+    1
+    """
+    current = find_family(name)
+    if current.revision == revision:
+        return current
+    if (name, revision) in _REVISIONS:
+        return _REVISIONS[name, revision]
+    way_out = "Upgrade kernelscale" if current.is_built_in else "Register that revision before this one"
+    raise KernelscaleError(
+        f"The estimator was saved with revision {revision} of the {name} family, and this is revision "
+        f"{current.revision}. {way_out}, or fit the table again."
+    )
 
 
 def recognise(table: pd.DataFrame, family: str | Family | None = None) -> Family:

@@ -6,8 +6,11 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+from kernelscale.devices import Device
 
 # A shape has one attribute per column. Labels are strings. Numbers are floats or NumPy arrays,
 # so that one formula serves a single estimate and a million rows.
@@ -82,6 +85,9 @@ class Family:
         matches: Tells this family from another with the same columns.
         least_work: Work that no implementation can avoid, where `work` is only an expectation.
         beyond_factor: The `beyond` hold-out trains up to the largest size divided by this.
+        hints: For an ignored column that people expect to matter, what to do in its place.
+        revision: Raise it when the counts, coordinates, load or columns change. A saved estimator records it,
+            and opens only with the same revision.
     """
 
     name: str
@@ -107,6 +113,8 @@ class Family:
     matches: Callable[[pd.DataFrame], bool] | None = None
     least_work: Callable[[Shape], Work] | None = None
     beyond_factor: int = 8
+    hints: Mapping[str, str] = field(default_factory=dict)
+    revision: int = 1
 
     @cached_property
     def text_columns(self) -> tuple[str, ...]:
@@ -145,6 +153,21 @@ class Family:
     def dtype_of(self, shape: Shape) -> str:
         """The label that sets the precision of the shape's arithmetic."""
         return str(getattr(shape, self.dtype)) if self.dtype else "float16"
+
+    def ideal_ms(self, shape: Shape, device: Device) -> Number:
+        """The roofline at the device's peak rates: the longest of the arithmetic, the memory and the link."""
+        work = self.work(shape)
+        compute_ms = device.peak_ms(work.flops, "FLOP", self.dtype_of(shape))
+        traffic_ms = np.maximum(
+            device.peak_ms(work.bytes, "byte"), device.peak_ms(self.link_bytes(shape), "link byte")
+        )
+        return np.maximum(compute_ms, traffic_ms)
+
+    def link_bytes(self, shape: Shape) -> Number:
+        """What one GPU sends to the others."""
+        links = [term.name for term in self.terms if term.unit == "link byte"]
+        counts = self.counts(shape) if links else {}
+        return sum(counts.get(name, 0) for name in links)
 
     def swept_columns(self, shape: Shape) -> tuple[str, ...]:
         """The columns that vary along one curve of the kernel that the shape's labels name."""

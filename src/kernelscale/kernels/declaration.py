@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.kernels.base import BOUNDS, Family, Shape
 
@@ -28,6 +29,8 @@ def check_declaration(family: Family) -> None:
     _require_known(family, "a term has the bound", (term.bound for term in family.terms), BOUNDS)
     columns = (*family.columns, *family.derived)
     _require_known(family, "a rule names", (c for rule in family.rules for c in rule.columns), columns)
+    _require_known(family, "a hint is for", family.hints, family.ignored)
+    check_whole("revision", family.revision)
     names = [term.name for term in family.terms]
     if twice := [name for name in names if names.count(name) > 1]:
         raise _wrong(family, f"two terms are called {twice[0]!r}. Rename one.")

@@ -13,6 +13,7 @@ from kernelscale.dtypes import precision
 from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in, smooth_max
 from kernelscale.kernels.mla_decode import (
     FLOPS_PER_HEAD_AND_TOKEN,
+    PER_GPU_HINT,
     TILE_TOKENS,
     WEIGHTS_PER_HEAD,
     split_steps,
@@ -89,6 +90,7 @@ MLA_DECODE_KERNEL = Family(
     architecture=("num_heads",),
     dtype="mla_dtype",
     ignored=("tp_size",),
+    hints=PER_GPU_HINT,
     may_be_zero=("step",),
     symbols="B = batch_size, h = num_heads, S = step + isl, c = bytes per cache element",
     terms=(
@@ -118,6 +120,7 @@ MLA_PREFILL_KERNEL = Family(
     architecture=("num_heads",),
     dtype="mla_dtype",
     ignored=("tp_size",),
+    hints=PER_GPU_HINT,
     may_be_zero=("step",),
     symbols="B = batch_size, h = num_heads, S = isl",
     terms=(

@@ -13,6 +13,9 @@ FLOPS_PER_HEAD_AND_TOKEN = 2 * (576 + 512)
 TILE_TOKENS = 64
 # A long cache is split among the GPU's cores and the parts are merged, until every core has a few tiles.
 SPLIT_TOKENS = 32_768
+PER_GPU_HINT = {
+    "tp_size": "Heads are per GPU: divide the model's by the TP size, and give that as num_heads."
+}
 
 
 def split_steps(cached: Number, length: Number) -> Number:
@@ -67,6 +70,7 @@ MLA_DECODE = Family(
     architecture=("num_heads",),
     dtype="mla_dtype",
     ignored=("tp_size", "model", "architecture", "gemm_type"),
+    hints=PER_GPU_HINT,
     may_be_zero=("isl", "step"),
     symbols="B = batch_size, h = num_heads, S = isl + 1, W = 1,343,488 weights per head",
     terms=(

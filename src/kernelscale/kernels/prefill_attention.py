@@ -9,8 +9,8 @@ TILE_TOKENS = 256
 
 KV_HEADS_RULE = Rule(
     ("num_key_value_heads", "num_heads"),
-    lambda s: s.num_key_value_heads <= s.num_heads,
-    "there cannot be more KV heads than query heads; give both as counts on one GPU",
+    lambda s: s.num_heads % s.num_key_value_heads == 0,
+    "every KV head must serve the same number of query heads; give both as counts on one GPU",
 )
 
 

@@ -76,8 +76,4 @@ def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:
     kind = find_family(family)
     numbers = {column: 1.0 * value for column, value in shape.items() if not isinstance(value, str)}
     s = Shape(**dict.fromkeys(kind.labels, WIDE) | dict(kind.settings) | shape | numbers)
-    if (sent := kind.counts(s).get("link_traffic")) is not None:
-        return LAUNCH_MS + device.peak_ms(sent, "link byte")
-    work = kind.work(s)
-    compute_ms = device.peak_ms(work.flops, "FLOP", kind.dtype_of(s))
-    return LAUNCH_MS + np.maximum(device.peak_ms(work.bytes, "byte"), compute_ms)
+    return LAUNCH_MS + kind.ideal_ms(s, device)

@@ -15,7 +15,7 @@ from kernelscale.analysis.audit.neighbours import ENOUGH_SHAPES
 from kernelscale.errors import warn
 from kernelscale.kernels import Family
 from kernelscale.labels import UNSPECIFIED, select
-from kernelscale.measurements import STACK_COLUMNS, shape_columns
+from kernelscale.measurements import STACK_COLUMNS, other_columns, separating_notes, shape_columns
 from kernelscale.tables import Source, Table, read_table
 
 __all__ = ["CHECKS", "SEVERITIES", "Audit", "audit", "examine", "examine_table"]
@@ -25,12 +25,14 @@ SEVERITIES = ("error", "warning", "note")
 CHECKS = {
     "invalid": ("error", "The latency is zero, negative, infinite or empty."),
     "impossible": ("error", "Faster than the GPU's peak arithmetic, memory or link allows."),
+    "unit": ("warning", "The latencies seem to be in another unit than their column says."),
     "duplicate": ("warning", "The same shape was measured again, with another result."),
     "outlier": ("warning", "Far from its neighbours, which agree with each other."),
     "fall": ("warning", "Much faster than the next smaller shape."),
     "hole": ("note", "A shape is missing from the middle or the start of a sweep."),
     "stacks": ("note", "The table mixes GPUs, frameworks or versions."),
     "repeats": ("note", "Shapes were measured again, with the same result."),
+    "pooled": ("note", "Repeats of a shape differ in a column that a fit does not tell apart."),
     "skipped": ("note", "A check could not run."),
 }
 
@@ -154,6 +156,11 @@ def examine_table(table: Table, only: dict[str, Any]) -> Audit:
         stack = ", ".join(filter(None, names)) or UNSPECIFIED
         sweep = Sweep(rows.iloc[where], kind, device or UNSPECIFIED)
         parts += [part.assign(stack=stack) for part in sweep.findings() if len(part)]
+        others = other_columns(chosen.loc[sweep.rows.index], kind)
+        parts += [
+            note("pooled", text).assign(stack=stack)
+            for text in separating_notes(others, sweep.shape_of, kind)
+        ]
         noise.append({"stack": stack, **sweep.noise()})
     if len(noise) > 1:
         listed = "; ".join(f"{one['stack']} ({one['rows']:,} rows)" for one in noise)

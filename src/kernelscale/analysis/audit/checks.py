@@ -12,7 +12,7 @@ from kernelscale.analysis.audit.grid import Array, axes
 from kernelscale.devices import DEVICES, find_device
 from kernelscale.kernels import Family
 from kernelscale.labels import UNSPECIFIED
-from kernelscale.measurements import each_kernel, is_usable
+from kernelscale.measurements import each_kernel, is_usable, unit_notes
 
 CONFLICT_RATIO = 1.25
 
@@ -56,7 +56,13 @@ class Sweep:
         texts = ("is empty" if np.isnan(ms) else f"of {ms:g} ms is no duration" for ms in bad.latency)
         yield self._about(bad, "invalid", (f"The latency {text}." for text in texts))
         if len(self.rows):
-            for check in (self._impossible, self._duplicates, self._outliers_and_falls, self._holes):
+            for check in (
+                self._impossible,
+                self._unit,
+                self._duplicates,
+                self._outliers_and_falls,
+                self._holes,
+            ):
                 yield from check()
 
     def noise(self) -> dict[str, float]:
@@ -98,6 +104,10 @@ class Sweep:
             )
         )
         yield self._about(self.rows[fast], "impossible", details, least_ms[fast].to_numpy())
+
+    def _unit(self) -> Iterator[pd.DataFrame]:
+        for message in unit_notes(self.rows, self.family, self.device):
+            yield note("unit", message)
 
     def _duplicates(self) -> Iterator[pd.DataFrame]:
         # Of two rows, either may be the wrong one. Of more, those that stray from the median are.

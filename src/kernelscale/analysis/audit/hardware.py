@@ -25,7 +25,6 @@ def least_ms(shapes: pd.DataFrame, family: Family, device: Device) -> pd.DataFra
     {'arithmetic': 1.11, 'memory': 0.06, 'cache': 0.01, 'link': 0.0}
     """
     times = np.full((len(LIMITS), len(shapes)), np.nan)
-    links = [term.name for term in family.terms if term.unit == "link byte"]
     for shape, rows in each_kernel(shapes, family):
         if known_precision(family.dtype_of(shape)) is None:
             continue
@@ -36,9 +35,8 @@ def least_ms(shapes: pd.DataFrame, family: Family, device: Device) -> pd.DataFra
         ]
         narrowest = min(dtypes, key=lambda dtype: precision(dtype).math_bits)
         flops, moved = (family.least_work or family.work)(shape)
-        counts = family.counts(shape) if links else {}
         # A switch that adds up what passes through it lets a GPU send its buffer only once.
-        sent = np.minimum(sum(counts.get(name, 0) for name in links), moved)
+        sent = np.minimum(family.link_bytes(shape), moved)
         times[0, rows] = device.peak_ms(flops, "FLOP", narrowest)
         times[1, rows] = device.peak_ms(np.maximum(moved - CACHE_BYTES, 0), "byte")
         times[2, rows] = device.peak_ms(moved, "byte") / CACHE_SPEED_UP

@@ -1,0 +1,66 @@
+"""Columns that come with a shape, though they never reach the kernel: its stack, and a table's own columns.
+
+A value that the table contradicts is refused. One that it cannot speak to is reported as having no effect.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from kernelscale._fit.table import TableFit
+from kernelscale.devices import find_device
+from kernelscale.errors import KernelscaleError
+from kernelscale.labels import alike, as_label
+
+RESULT_COLUMNS = ("latency", "power", "power_limit")  # measured, so they say nothing about what is asked
+
+
+def aliases(fit: TableFit) -> dict[str, str]:
+    """The family's common names, less those that this table uses for something else."""
+    return {name: column for name, column in fit.family.aliases.items() if name not in fit.other_columns}
+
+
+def check_alias(alias: str, column: str, pairs: Iterable[tuple[Any, Any]]) -> None:
+    """Refuse a common name and our own that are both given, and disagree."""
+    for common, own in pairs:
+        if not alike(common, [own]):
+            raise KernelscaleError(f"{alias}={common!r} contradicts {column}={own!r}. Keep one of them.")
+
+
+def check_carried(fit: TableFit, column: str, values: Iterable[Any], *, is_argument: bool) -> list[str]:
+    """Refuse what the table contradicts, and return a warning for what has no effect.
+
+    A frame of shapes often holds columns of its own, so only an argument is expected to have an effect.
+    """
+    name = column
+    column = aliases(fit).get(name, name)
+    known: Mapping[str, str] = {**fit.constants, **fit.stack}
+    given = [as_label(value) for value in values if not (pd.api.types.is_scalar(value) and pd.isna(value))]
+    if column in known:
+        given = [value for value in given if not _agrees(fit, column, value, known[column])]
+    if not given:
+        return []
+    family = fit.family
+    if column in known and column not in family.ignored:
+        raise KernelscaleError(
+            f"{name}={given[0]!r} was asked of a table measured with {known[column]!r}. "
+            f"Fit that {name}'s own table, or leave {name} out to get this table's answer."
+        )
+    hint = family.hints.get(column)
+    is_new = column in known or column not in fit.other_columns
+    if not (is_argument or (hint and is_new)):
+        return []
+    if column in family.ignored:
+        cause = "it never reaches the kernel"
+    elif column in fit.other_columns:
+        cause = "the fit does not tell its values apart"
+    else:
+        cause = "the table does not say what it was measured with"
+    return [f"{name}={given[0]} has no effect: {cause}. {hint or 'Leave it out.'}"]
+
+
+def _agrees(fit: TableFit, column: str, value: str, measured: str) -> bool:
+    if column == "device" and fit.device and find_device(value) == fit.device:
+        return True
+    return bool(alike(value, [measured]))
