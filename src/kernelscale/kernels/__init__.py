@@ -10,6 +10,7 @@ from kernelscale.kernels.decode_attention import DECODE_ATTENTION
 from kernelscale.kernels.frozen import FROZEN
 from kernelscale.kernels.gemm import GEMM
 from kernelscale.kernels.mamba2 import MAMBA2
+from kernelscale.kernels.mhc import MHC_MODULE
 from kernelscale.kernels.mla_attention import (
     MLA_DECODE_KERNEL,
     MLA_DECODE_MODULE,
@@ -20,6 +21,7 @@ from kernelscale.kernels.mla_bmm import MLA_BMM
 from kernelscale.kernels.mla_decode import MLA_DECODE
 from kernelscale.kernels.moe import MOE
 from kernelscale.kernels.prefill_attention import PREFILL_ATTENTION
+from kernelscale.kernels.sparse_attention import SPARSE_MODULES
 
 __all__ = [
     "FAMILIES", "LAUNCH", "Family", "Rule", "Shape", "Term", "Work",
@@ -29,6 +31,7 @@ __all__ = [
 _BUILT_IN = (
     MOE, MLA_DECODE, MLA_BMM, PREFILL_ATTENTION, MAMBA2, GEMM, DECODE_ATTENTION, CUSTOM_ALLREDUCE, NCCL,
     MLA_DECODE_KERNEL, MLA_PREFILL_KERNEL, MLA_DECODE_MODULE, MLA_PREFILL_MODULE,
+    *SPARSE_MODULES, MHC_MODULE,
 )  # fmt: skip
 FAMILIES: dict[str, Family] = {family.name: family for family in _BUILT_IN}
 _REVISIONS = {(family.name, family.revision): family for family in FROZEN}

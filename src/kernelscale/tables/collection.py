@@ -32,6 +32,15 @@ KINDS = {
     "context_mla": "mla_prefill_kernel",
     "mla_generation_module": "mla_decode_module",
     "mla_context_module": "mla_prefill_module",
+    "dsa_generation_module": "dsa_decode_module",
+    "dsa_context_module": "dsa_prefill_module",
+    "msa_generation_module": "msa_decode_module",
+    "msa_context_module": "msa_prefill_module",
+    "dsv4_csa_generation_module": "csa_decode_module",
+    "dsv4_csa_context_module": "csa_prefill_module",
+    "dsv4_hca_generation_module": "hca_decode_module",
+    "dsv4_hca_context_module": "hca_prefill_module",
+    "mhc_module": "mhc_module",
 }
 # Where the tables lie in a new or an old checkout, an unzipped wheel, and the folders inside these.
 _DATA_FOLDERS = (

@@ -1,0 +1,305 @@
+"""Sparse-attention modules in prefill and decode: DSA, MSA, and DeepSeek-V4's CSA and HCA.
+
+All do the same three things. They project the new tokens, score the whole context with a small indexer, and
+attend to the entries that scored highest. They differ in their widths, which no table has as columns.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.dtypes import precision
+from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in
+
+INDEX_WIDTH = 128
+TILE_HEADS = 64
+# The collectors' dummy weights make all scores tie, and these kernels' top-k compares ties pair by pair.
+# For each: the most ties that it compares, and the most entries for which it does so.
+TIES = {"compressed_flashmla": (1024, 16_384), "DeepseekV4TrtllmAttention": (2048, 2048)}
+
+
+class Widths(NamedTuple):
+    """One architecture's attention layer. An entry is what the cache keeps of `compression` tokens."""
+
+    name: str  # a part of the `model` label
+    hidden: int
+    head_weights: int  # for each query head
+    group_weights: int  # for each KV head, so on every GPU if there is only one
+    index_weights: int
+    index_heads: int  # for each KV head
+    chosen: float  # entries that a query attends to
+    head_width: int  # of a key plus a value
+    entry_width: int  # values cached for each KV head
+    dense_width: int  # `head_width` where a short prompt is attended to in full
+    group_heads: float = np.inf  # query heads that share a KV head
+    index_bytes: int = INDEX_WIDTH + 4  # an FP8 key and its scale
+    compression: int = 1
+    window: int = 0  # recent tokens that are attended to uncompressed
+
+
+def _dsa(name: str, hidden: int, query_rank: int, key: int, value: int, index_heads: int) -> Widths:
+    """Latent attention with an indexer. `key` is without the 64 values that carry the position."""
+    return Widths(
+        name=name,
+        hidden=hidden,
+        head_weights=query_rank * (key + 64) + 512 * (key + value) + value * hidden,
+        group_weights=hidden * (query_rank + 576),
+        index_weights=query_rank * index_heads * INDEX_WIDTH + hidden * (INDEX_WIDTH + index_heads),
+        index_heads=index_heads,
+        chosen=2048,
+        head_width=576 + 512,
+        entry_width=576,
+        dense_width=key + 64 + value,
+    )
+
+
+def _csa(name: str, hidden: int, query_rank: int, chosen: int) -> Widths:
+    """Keys double as values, and 8 heads share an output rank of 1,024. A compressor is 4 keys wide."""
+    return Widths(
+        name=name,
+        hidden=hidden,
+        head_weights=512 * (query_rank + 1024) + 1024 * hidden // 8,
+        group_weights=hidden * (query_rank + 512 + 4 * 512),
+        index_weights=query_rank * 64 * INDEX_WIDTH + hidden * (4 * INDEX_WIDTH + 64),
+        index_heads=64,
+        chosen=chosen,
+        head_width=512 + 512,
+        entry_width=512,
+        dense_width=512 + 512,
+        compression=4,
+        window=128,
+    )
+
+
+def _hca(csa: Widths) -> Widths:
+    """The other layers compress so much that they need no indexer. The compressor is half as wide."""
+    group_weights = csa.group_weights - 2 * 512 * csa.hidden
+    return csa._replace(
+        group_weights=group_weights, index_weights=0, index_heads=0, chosen=np.inf, compression=128
+    )
+
+
+_MINIMAX_M3 = Widths(
+    name="MiniMax-M3",
+    hidden=6144,
+    head_weights=2 * 128 * 6144,
+    group_weights=(2 * 128 + INDEX_WIDTH) * 6144,
+    index_weights=INDEX_WIDTH * 6144,
+    index_heads=1,
+    chosen=16 * 128,
+    head_width=128 + 128,
+    entry_width=128 + 128,
+    dense_width=128 + 128,
+    group_heads=16,
+    index_bytes=2 * INDEX_WIDTH,
+)
+_DEEPSEEK_V4 = (_csa("V4-Flash", 4096, 1024, chosen=512), _csa("V4-Pro", 7168, 1536, chosen=1024))
+WIDTHS = {
+    "dsa": (_dsa("DeepSeek-V3.2", 7168, 1536, 128, 128, 64), _dsa("GLM-5", 6144, 2048, 192, 256, 32)),
+    "msa": (_MINIMAX_M3,),
+    "csa": _DEEPSEEK_V4,
+    "hca": tuple(map(_hca, _DEEPSEEK_V4)),
+}
+
+
+def find_widths(kind: str, model: str) -> Widths:
+    """The widths of a kind of attention in a model. An unknown model gets the kind's first.
+
+    >>> find_widths("dsa", "nvidia/GLM-5.2-NVFP4").hidden, find_widths("dsa", "acme/new").name
+    (6144, 'DeepSeek-V3.2')
+    """
+    return next((widths for widths in WIDTHS[kind] if widths.name.lower() in model.lower()), WIDTHS[kind][0])
+
+
+def _timed_widths(kind: str, s: Shape) -> Widths:
+    """The model's widths, less what this kernel leaves out."""
+    widths = find_widths(kind, s.model)
+    if s.kernel_source.startswith("sglang_dsa"):  # its collector replaces the down-projection by a stub
+        widths = widths._replace(group_weights=0)
+    if "dense_mha" in s.kernel_source:
+        return widths._replace(index_weights=0, index_heads=0, chosen=np.inf, head_width=widths.dense_width)
+    if "skip_indexer" in s.op_name + s.kernel_source:
+        return widths._replace(index_weights=0, index_heads=0)
+    return widths
+
+
+def _pairs(s: Shape, most: float = np.inf) -> Number:
+    """Pairs of a new token and one at or before it, in all sequences, if each sees at most `most`."""
+    growing = np.clip(most - s.step, 0, s.isl)
+    capped = (s.isl - growing) * np.minimum(most, s.step + s.isl)
+    return s.batch_size * (growing * (s.step + (growing + 1) / 2) + capped)
+
+
+def _is_past(entries: Number, limit: float) -> Number:
+    """0 up to the limit and 1 from 1% above it, so that the law has no jump."""
+    return np.clip(100 * (entries / limit - 1), 0, 1)
+
+
+def _kv_heads(s: Shape, widths: Widths) -> Number:
+    return np.maximum(s.num_heads / widths.group_heads, 1)
+
+
+def _projection_counts(s: Shape, widths: Widths) -> dict[str, Number]:
+    tokens = s.batch_size * s.isl
+    weights = s.num_heads * widths.head_weights + _kv_heads(s, widths) * widths.group_weights
+    weights = weights + widths.index_weights
+    return {
+        "launch": 1.0,
+        "head_ramp": np.log2(2 * s.num_heads),
+        "token_ramp": np.log2(2 * tokens),
+        "token_traffic": 4 * widths.hidden * tokens,
+        "query_traffic": 2 * widths.head_width * s.num_heads * tokens,
+        "weight_traffic": weights * precision(s.gemm_type).stored_bytes,
+        "projection_math": 2 * tokens * weights,
+    }
+
+
+def _indexer_counts(s: Shape, widths: Widths) -> dict[str, Number]:
+    if not widths.index_heads:
+        return {}
+    entries = (s.isl + s.step) / widths.compression
+    # A query that sees no more entries than it may choose takes them all.
+    choosing = s.isl - np.clip(widths.chosen * widths.compression - s.step, 0, s.isl)
+    scores = _kv_heads(s, widths) * _pairs(s) / widths.compression
+    counts = {
+        "top_k": _is_past(entries, widths.chosen),
+        "selection": _kv_heads(s, widths) * s.batch_size * choosing,
+        "split": entries**0.5,
+        "longest_scan": entries * widths.index_bytes,
+        "index_traffic": s.batch_size * entries * widths.index_bytes,
+        "index_math": 2 * INDEX_WIDTH * widths.index_heads * scores,
+    }
+    if s.kernel_source in TIES:
+        most, longest = TIES[s.kernel_source]
+        counts["ties"] = (counts["top_k"] - _is_past(entries, longest)) * np.minimum(entries, most) ** 2
+    return counts
+
+
+def _attention_counts(s: Shape, widths: Widths) -> dict[str, Number]:
+    length = s.isl + s.step
+    row = np.minimum(length / widths.compression, widths.chosen) + np.minimum(length, widths.window)
+    pairs = _pairs(s, widths.chosen * widths.compression) / widths.compression + _pairs(s, widths.window)
+    entry_bytes = _kv_heads(s, widths) * widths.entry_width * precision(s.kv_cache_dtype).stored_bytes
+    idle_heads = np.maximum(min(TILE_HEADS, widths.group_heads) - s.num_heads, 0)
+    return {
+        "longest_row": row,
+        "cache_traffic": s.batch_size * row * entry_bytes,
+        "attention_math": 2 * widths.head_width * s.num_heads * pairs,
+        "padding": 2 * widths.head_width * idle_heads * pairs,
+    }
+
+
+def _counts(s: Shape, widths: Widths) -> dict[str, Number]:
+    return _projection_counts(s, widths) | _indexer_counts(s, widths) | _attention_counts(s, widths)
+
+
+def _work(s: Shape, widths: Widths) -> Work:
+    counts = _counts(s, widths)
+    flops = counts["projection_math"] + counts.get("index_math", 0) + counts["attention_math"]
+    return Work(flops, counts["weight_traffic"] + counts.get("index_traffic", 0) + counts["cache_traffic"])
+
+
+def _least_work(s: Shape, widths: Widths) -> Work:
+    """Projections may run at their own format's peak, the indexer in 4 bits, and attention in either form."""
+    counts = _counts(s, widths._replace(head_width=widths.dense_width, index_bytes=INDEX_WIDTH // 2))
+    bits = precision(s.mla_dtype).math_bits
+    narrow = counts["projection_math"] * precision(s.gemm_type).math_bits + counts.get("index_math", 0) * 4
+    moved = counts["weight_traffic"] + counts.get("index_traffic", 0) + counts["cache_traffic"]
+    return Work(narrow / bits + counts["attention_math"], moved)
+
+
+_PROJECTIONS = (
+    LAUNCH,
+    Term("head_ramp", "overhead", "doubling", "log₂(2·h)", extra=True),
+    Term("token_ramp", "overhead", "doubling", "log₂(2·T)", extra=True),
+    Term("token_traffic", "memory", "byte", "4·H·T", extra=True),
+    Term("query_traffic", "memory", "byte", "2·d·h·T", extra=True),
+    Term("weight_traffic", "memory", "byte", "W·w", "projections", "memory"),
+    Term("projection_math", "compute", "FLOP", "2·T·W", "projections", "compute", dtype="gemm_type"),
+)
+_INDEXER = (
+    Term("top_k", "overhead", "call", "1 if E > k", extra=True),
+    Term("selection", "overhead", "query", "g·(tokens of T that see over k entries)", extra=True),
+    Term("split", "overhead", "step", "√E", extra=True),
+    Term("longest_scan", "overhead", "byte", "E·i", extra=True),
+    Term("index_traffic", "memory", "byte", "B·E·i", "indexer", "memory"),
+    Term("index_math", "compute", "FLOP", "256·n·P", "indexer", "compute", dtype="fp8"),
+)
+_TIES = Term("ties", "overhead", "pair", "(tied scores)², where top-k compares them")
+_ATTENTION = (
+    Term("longest_row", "overhead", "entry", "K", "attention", "latency", extra=True),
+    Term("cache_traffic", "memory", "byte", "B·K·g·e·c", "attention", "memory"),
+    Term("attention_math", "compute", "FLOP", "2·d·h·A", "attention", "compute"),
+    Term("padding", "compute", "FLOP", "2·d·(idle heads of a tile)·A", "attention", "compute", extra=True),
+)
+_SYMBOLS = (
+    "B = batch_size, h = num_heads, g = KV heads, T = B·isl, H = hidden size, W = weights of w bytes each, "
+    "d = width of a key plus a value, E = entries for step + isl tokens, each of e values of c bytes, "
+    "K = entries that the last query attends to, A = their sum over all queries"
+)
+_INDEXER_SYMBOLS = ", k = entries chosen, P = pairs of a query and an entry, n = index heads, i = bytes a key"
+
+
+def _is_table(op_name: str) -> Callable[[pd.DataFrame], bool]:
+    """These tables have the columns of the MLA modules, so only an `op_name` can mark one."""
+    return lambda table: "op_name" in table and all_in(table, "op_name", op_name, f"{op_name}_skip_indexer")
+
+
+def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Family, Family]:
+    """The decode and the prefill family of one kind of attention."""
+    names = " or ".join(widths.name for widths in WIDTHS[kind])
+    decode = Family(
+        name=f"{kind}_decode_module",
+        title=f"{kind.upper()} decode with all projections",
+        labels=("op_name", "kernel_source", "mla_dtype", "kv_cache_dtype", "gemm_type", "model"),
+        dimensions=("batch_size", "step", "num_heads"),
+        settings={"isl": 1},
+        sizes=("step", "batch_size"),
+        architecture=("num_heads",),
+        dtype="mla_dtype",
+        ignored=("tp_size", "architecture", "compress_ratio"),
+        may_be_zero=("step",),
+        symbols=(
+            f"{_SYMBOLS}{_INDEXER_SYMBOLS if indexer else ''}; the widths are those of {names}, as `model` "
+            f"says, and {WIDTHS[kind][0].name}'s for any other model"
+        ),
+        terms=(*_PROJECTIONS, *indexer, *_ATTENTION),
+        counts=lambda s: _counts(s, _timed_widths(kind, s)),
+        work=lambda s: _work(s, _timed_widths(kind, s)),
+        least_work=lambda s: _least_work(s, _timed_widths(kind, s)),
+        coordinates=lambda s: (s.batch_size, s.num_heads),
+        load=lambda s: s.batch_size * (s.isl + s.step),
+        sweep=lambda _: ("step", "isl"),
+        matches=_is_table(f"{upstream}_generation_module"),
+    )
+    prefill = replace(
+        decode,
+        name=f"{kind}_prefill_module",
+        title=f"{kind.upper()} prefill with all projections",
+        dimensions=("batch_size", "isl", "num_heads"),
+        settings={"step": 0},
+        sizes=("isl", "batch_size", "step"),
+        # Most prefills are timed without a graph, so the GPU's work overlaps with the host's launches.
+        terms=(
+            Term("host", "overhead", "layer", "1", "module", "host"),
+            *(term._replace(roofline="module", side="GPU") for term in decode.terms),
+        ),
+        counts=lambda s: {"host": 1.0, **decode.counts(s)},
+        coordinates=lambda s: (s.batch_size, s.num_heads, s.step + 128),
+        load=lambda s: s.batch_size * s.isl,
+        sweep=None,
+        matches=_is_table(f"{upstream}_context_module"),
+        beyond_factor=4,
+    )
+    return decode, prefill
+
+
+SPARSE_MODULES = (
+    *_modules("dsa", "dsa", _INDEXER),
+    *_modules("msa", "msa", _INDEXER),
+    *_modules("csa", "dsv4_csa", (*_INDEXER, _TIES)),
+    *_modules("hca", "dsv4_hca", ()),
+)
