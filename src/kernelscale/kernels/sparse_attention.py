@@ -6,13 +6,14 @@ attend to the entries that scored highest. They differ in their widths, which no
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, all_in
+from kernelscale.kernels.base import Family, Number, Shape, Term, Work, all_in
 
 INDEX_WIDTH = 128
 TILE_HEADS = 64
@@ -147,6 +148,7 @@ def _projection_counts(s: Shape, widths: Widths) -> dict[str, Number]:
     weights = s.num_heads * widths.head_weights + _kv_heads(s, widths) * widths.group_weights
     weights = weights + widths.index_weights
     return {
+        "host": 1.0,
         "launch": 1.0,
         "head_ramp": np.log2(2 * s.num_heads),
         "token_ramp": np.log2(2 * tokens),
@@ -161,14 +163,10 @@ def _indexer_counts(s: Shape, widths: Widths) -> dict[str, Number]:
     if not widths.index_heads:
         return {}
     entries = (s.isl + s.step) / widths.compression
-    # A query that sees no more entries than it may choose takes them all.
-    choosing = s.isl - np.clip(widths.chosen * widths.compression - s.step, 0, s.isl)
     scores = _kv_heads(s, widths) * _pairs(s) / widths.compression
     counts = {
         "top_k": _is_past(entries, widths.chosen),
-        "selection": _kv_heads(s, widths) * s.batch_size * choosing,
         "split": entries**0.5,
-        "longest_scan": entries * widths.index_bytes,
         "index_traffic": s.batch_size * entries * widths.index_bytes,
         "index_math": 2 * INDEX_WIDTH * widths.index_heads * scores,
     }
@@ -176,6 +174,18 @@ def _indexer_counts(s: Shape, widths: Widths) -> dict[str, Number]:
         most, longest = TIES[s.kernel_source]
         counts["ties"] = (counts["top_k"] - _is_past(entries, longest)) * np.minimum(entries, most) ** 2
     return counts
+
+
+def _prompt_counts(s: Shape, widths: Widths) -> dict[str, Number]:
+    """What the indexer costs besides in prefill, where it has many queries and does not split a sequence."""
+    if not widths.index_heads:
+        return {}
+    # A query that sees no more entries than it may choose takes them all.
+    choosing = s.isl - np.clip(widths.chosen * widths.compression - s.step, 0, s.isl)
+    return {
+        "selection": _kv_heads(s, widths) * s.batch_size * choosing,
+        "longest_scan": (s.isl + s.step) / widths.compression * widths.index_bytes,
+    }
 
 
 def _attention_counts(s: Shape, widths: Widths) -> dict[str, Number]:
@@ -211,29 +221,34 @@ def _least_work(s: Shape, widths: Widths) -> Work:
     return Work(narrow / bits + counts["attention_math"], moved)
 
 
+# Many rows are timed without a graph. The host's launches then overlap with all that the GPU does.
+_HOST = Term("host", "overhead", "layer", "1", "module", "host")
+_on_gpu = partial(Term, roofline="module", side="GPU")
 _PROJECTIONS = (
-    LAUNCH,
-    Term("head_ramp", "overhead", "doubling", "log₂(2·h)", extra=True),
-    Term("token_ramp", "overhead", "doubling", "log₂(2·T)", extra=True),
-    Term("token_traffic", "memory", "byte", "4·H·T", extra=True),
-    Term("query_traffic", "memory", "byte", "2·d·h·T", extra=True),
-    Term("weight_traffic", "memory", "byte", "W·w", "projections", "memory"),
-    Term("projection_math", "compute", "FLOP", "2·T·W", "projections", "compute", dtype="gemm_type"),
+    _on_gpu("launch", "overhead", "call", "1"),
+    _on_gpu("head_ramp", "overhead", "doubling", "log₂(2·h)", extra=True),
+    _on_gpu("token_ramp", "overhead", "doubling", "log₂(2·T)", extra=True),
+    _on_gpu("token_traffic", "memory", "byte", "4·H·T", extra=True),
+    _on_gpu("query_traffic", "memory", "byte", "2·d·h·T", extra=True),
+    _on_gpu("weight_traffic", "memory", "byte", "W·w"),
+    _on_gpu("projection_math", "compute", "FLOP", "2·T·W", dtype="gemm_type"),
 )
 _INDEXER = (
-    Term("top_k", "overhead", "call", "1 if E > k", extra=True),
-    Term("selection", "overhead", "query", "g·(tokens of T that see over k entries)", extra=True),
-    Term("split", "overhead", "step", "√E", extra=True),
-    Term("longest_scan", "overhead", "byte", "E·i", extra=True),
-    Term("index_traffic", "memory", "byte", "B·E·i", "indexer", "memory"),
-    Term("index_math", "compute", "FLOP", "256·n·P", "indexer", "compute", dtype="fp8"),
+    _on_gpu("top_k", "overhead", "call", "1 if E > k", extra=True),
+    _on_gpu("split", "overhead", "step", "√E", extra=True),
+    _on_gpu("index_traffic", "memory", "byte", "B·E·i"),
+    _on_gpu("index_math", "compute", "FLOP", "256·n·P", dtype="fp8"),
 )
-_TIES = Term("ties", "overhead", "pair", "(tied scores)², where top-k compares them")
+_PROMPT_INDEXER = (
+    _on_gpu("selection", "overhead", "query", "g·(new tokens that see over k entries)", extra=True),
+    _on_gpu("longest_scan", "overhead", "byte", "E·i", extra=True),
+)
+_TIES = _on_gpu("ties", "overhead", "pair", "(tied scores)², where top-k compares them")
 _ATTENTION = (
-    Term("longest_row", "overhead", "entry", "K", "attention", "latency", extra=True),
-    Term("cache_traffic", "memory", "byte", "B·K·g·e·c", "attention", "memory"),
-    Term("attention_math", "compute", "FLOP", "2·d·h·A", "attention", "compute"),
-    Term("padding", "compute", "FLOP", "2·d·(idle heads of a tile)·A", "attention", "compute", extra=True),
+    _on_gpu("longest_row", "overhead", "entry", "K", extra=True),
+    _on_gpu("cache_traffic", "memory", "byte", "B·K·g·e·c"),
+    _on_gpu("attention_math", "compute", "FLOP", "2·d·h·A"),
+    _on_gpu("padding", "compute", "FLOP", "2·d·(idle heads of a tile)·A", extra=True),
 )
 _SYMBOLS = (
     "B = batch_size, h = num_heads, g = KV heads, T = B·isl, H = hidden size, W = weights of w bytes each, "
@@ -266,7 +281,7 @@ def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Famil
             f"{_SYMBOLS}{_INDEXER_SYMBOLS if indexer else ''}; the widths are those of {names}, as `model` "
             f"says, and {WIDTHS[kind][0].name}'s for any other model"
         ),
-        terms=(*_PROJECTIONS, *indexer, *_ATTENTION),
+        terms=(_HOST, *_PROJECTIONS, *indexer, *_ATTENTION),
         counts=lambda s: _counts(s, _timed_widths(kind, s)),
         work=lambda s: _work(s, _timed_widths(kind, s)),
         least_work=lambda s: _least_work(s, _timed_widths(kind, s)),
@@ -282,12 +297,8 @@ def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Famil
         dimensions=("batch_size", "isl", "num_heads"),
         settings={"step": 0},
         sizes=("isl", "batch_size", "step"),
-        # Most prefills are timed without a graph, so the GPU's work overlaps with the host's launches.
-        terms=(
-            Term("host", "overhead", "layer", "1", "module", "host"),
-            *(term._replace(roofline="module", side="GPU") for term in decode.terms),
-        ),
-        counts=lambda s: {"host": 1.0, **decode.counts(s)},
+        terms=(*decode.terms, *_PROMPT_INDEXER) if indexer else decode.terms,
+        counts=lambda s: {**decode.counts(s), **_prompt_counts(s, _timed_widths(kind, s))},
         coordinates=lambda s: (s.batch_size, s.num_heads, s.step + 128),
         load=lambda s: s.batch_size * s.isl,
         sweep=None,
