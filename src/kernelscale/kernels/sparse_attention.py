@@ -14,6 +14,7 @@ import pandas as pd
 
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import Family, Number, Shape, Term, Work, all_in
+from kernelscale.kernels.mla_decode import PER_GPU_HINT
 
 INDEX_WIDTH = 128
 TILE_HEADS = 64
@@ -276,6 +277,7 @@ def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Famil
         architecture=("num_heads",),
         dtype="mla_dtype",
         ignored=("tp_size", "architecture", "compress_ratio"),
+        hints=PER_GPU_HINT,
         may_be_zero=("step",),
         symbols=(
             f"{_SYMBOLS}{_INDEXER_SYMBOLS if indexer else ''}; the widths are those of {names}, as `model` "
