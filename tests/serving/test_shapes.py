@@ -2,9 +2,9 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.serving import bundled_estimates, kernel_shapes
-from kernelscale.serving.architecture import Split
 from kernelscale.serving.dtypes import choose_dtypes
 from kernelscale.serving.memory import GIB, request_gib, weights_gib
+from kernelscale.serving.step import Split
 
 WORK = {"batch": 64, "isl": 4000, "osl": 192}
 

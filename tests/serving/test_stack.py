@@ -13,7 +13,7 @@ from kernelscale.cache import CachedFit
 from kernelscale.cli import main
 from kernelscale.experiments.scorecard import published
 from kernelscale.serving import calibration, stack
-from kernelscale.serving.step import fastest
+from kernelscale.serving.timing import fastest
 
 pytestmark = pytest.mark.usefixtures("collection")
 ON = {"gpu": "h100_sxm", "framework": "vllm"}

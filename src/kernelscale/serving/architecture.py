@@ -1,43 +1,31 @@
-"""A model's layers, a way to split them over GPUs, and the weight matrices that one GPU then holds."""
+"""A model: its layers, and the sizes that sum them up."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
 
-import numpy as np
+from kernelscale.errors import KernelscaleError
+from kernelscale.serving.dtypes import Dtypes
+from kernelscale.serving.layers import MLP, Attention, Head, LatentAttention, Layer, Mamba2, MoE
+from kernelscale.serving.step import Split
 
-from kernelscale.kernels.base import Number
-
-# Latent attention (MLA) was measured at DeepSeek-V3's widths only.
-QUERY_LATENT, KV_LATENT, ROPE_WIDTH, HEAD_WIDTH = 1536, 512, 64, 128
-
-
-class Split(NamedTuple):
-    """How one copy of a model lies on `tp × dp` GPUs. The fields may be arrays.
-
-    Attention, Mamba2, dense MLPs and shared experts are sliced over `tp` GPUs, and each of `dp` such groups
-    serves its own requests. Routed experts span all the GPUs: `ep` groups of whole experts, each sliced
-    over the rest.
-    """
-
-    tp: Number = 1
-    ep: Number = 1
-    dp: Number = 1
-
-    @property
-    def gpus(self) -> Number:
-        """The GPUs that one copy of the model takes."""
-        return self.tp * self.dp
-
-
-class Matrix(NamedTuple):
-    """A weight matrix with `k` inputs and `n` outputs on one GPU, found in `layers` layers."""
-
-    name: str
-    group: str
-    layers: int
-    n: Number
-    k: Number
-    quantised: bool = True
+# For each kind of layer: the field of `Model` that counts it, and the fields that hold its sizes.
+_SIZES: dict[type[Layer], tuple[str, dict[str, str]]] = {
+    Attention: ("attention_layers", {
+        "heads": "heads", "kv_heads": "kv_heads", "head_dim": "head_dim", "has_qk_norm": "has_qk_norm",
+    }),
+    LatentAttention: ("attention_layers", {"heads": "heads"}),
+    Mamba2: ("mamba_layers", {
+        "mamba_heads": "heads", "mamba_head_dim": "head_dim", "d_state": "d_state", "n_groups": "n_groups",
+        "d_conv": "d_conv", "chunk_size": "chunk_size",
+    }),
+    MLP: ("mlp_layers", {"mlp_width": "width", "is_gated": "is_gated"}),
+    MoE: ("moe_layers", {
+        "experts": "experts", "topk": "topk", "expert_width": "width", "expert_input": "expert_input",
+        "shared_width": "shared_width", "is_gated": "is_gated",
+    }),
+}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +35,9 @@ class Model:
     A transformer block counts as two layers here: one of attention, and one MLP or MoE. `expert_input` is
     the width that experts read, which is `hidden` unless the model narrows it first. `dtype` is the
     checkpoint's precision, and `is_mixed` says that it leaves some of the large matrices in another.
+
+    Estimates rest on `all_layers`. Where layers of a kind differ, the sizes here are those of the first.
+    A model made from the sizes alone has equal layers of each kind.
     """
 
     name: str
@@ -79,6 +70,35 @@ class Model:
     d_conv: int = 0
     chunk_size: int = 0
     state_bytes: int = 2
+    model_type: str = ""
+    notes: tuple[str, ...] = ()
+    all_layers: tuple[Layer, ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        if self.all_layers:
+            sizes = summarise(self.all_layers)
+            changed = [name for name, value in sizes.items() if getattr(self, name) != value]
+            if not changed:
+                return
+            if Counter(_uniform_layers(sizes)) != Counter(self.all_layers):
+                raise KernelscaleError(
+                    f"{changed[0]} cannot be replaced in {self.name}, whose layers these sizes only sum up. "
+                    "Change its config, and read that."
+                )
+        object.__setattr__(self, "all_layers", tuple(_uniform_layers(vars(self))))
+
+    @property
+    def layer_groups(self) -> list[tuple[int, Layer]]:
+        """Each distinct layer with its count. The last holds the embedding and the output head."""
+        return [(count, layer) for layer, count in Counter(self.all_layers).items()]
+
+    def groups(self, dtypes: Dtypes) -> list[tuple[int, Layer]]:
+        """`layer_groups`, cut further so that the layers of a group also agree in precision."""
+        matrices = {layer: layer.matrices(Split()) for _, layer in self.layer_groups}
+        counts = Counter(
+            (layer, tuple(layer.dtype(one, dtypes) for one in matrices[layer])) for layer in self.all_layers
+        )
+        return [(count, layer) for (layer, _), count in counts.items()]
 
     @property
     def layers(self) -> int:
@@ -88,59 +108,22 @@ class Model:
     @property
     def expert_weights(self) -> int:
         """The weights of one routed expert."""
-        return (2 + self.is_gated) * self.expert_input * self.expert_width
+        matrices = 3 if self.is_gated else 2
+        return matrices * self.expert_input * self.expert_width
 
     @property
     def parameters(self) -> int:
         """The weights of all matrices. Norms, biases and layers for speculative decoding are left out."""
-        dense = sum(one.layers * one.n * one.k for one in self.matrices(1))
-        embedding = (not self.is_tied) * self.vocabulary * self.hidden
-        return int(dense + embedding + self.moe_layers * self.experts * self.expert_weights)
+        return sum(
+            count * int(matrix.copies) * int(matrix.n) * int(matrix.k)
+            for count, layer in self.layer_groups
+            for matrix in layer.matrices(Split())
+        )
 
     @property
     def active_parameters(self) -> int:
         """`parameters`, less the experts that a token does not choose."""
         return self.parameters - self.moe_layers * (self.experts - self.topk) * self.expert_weights
-
-    def local_kv_heads(self, tp: Number) -> Number:
-        """KV heads on one GPU. With fewer heads than GPUs, each head is copied."""
-        return np.maximum(self.kv_heads // tp, 1)
-
-    def mamba_channels(self, tp: Number) -> Number:
-        """The width of Mamba2's convolution on one GPU."""
-        groups = np.maximum(self.n_groups // tp, 1)
-        return self.mamba_heads // tp * self.mamba_head_dim + 2 * groups * self.d_state
-
-    def matrices(self, tp: Number) -> list[Matrix]:
-        """One GPU's matrices, apart from the routed experts and the embedding."""
-        hidden, up, heads = self.hidden, 1 + self.is_gated, self.heads // tp
-        if self.is_latent:
-            attention = [
-                ("latent down", QUERY_LATENT + KV_LATENT + ROPE_WIDTH, hidden),
-                ("query up", heads * (HEAD_WIDTH + ROPE_WIDTH), QUERY_LATENT),
-                ("key-value up", heads * 2 * HEAD_WIDTH, KV_LATENT),
-            ]
-        else:
-            attention = [("QKV", (heads + 2 * self.local_kv_heads(tp)) * self.head_dim, hidden)]
-        attention.append(("attention output", hidden, heads * self.head_dim))
-        inner = self.mamba_heads // tp * self.mamba_head_dim
-        mamba_in = inner + self.mamba_channels(tp) + self.mamba_heads // tp
-        shared = self.moe_layers * (self.shared_width > 0)
-        narrowed = self.moe_layers * (self.expert_input != hidden)
-        found = [
-            *(Matrix(name, "projections", self.attention_layers, n, k) for name, n, k in attention),
-            Matrix("Mamba2 input", "projections", self.mamba_layers, mamba_in, hidden),
-            Matrix("Mamba2 output", "projections", self.mamba_layers, hidden, inner),
-            Matrix("MLP up", "MLP", self.mlp_layers, up * self.mlp_width // tp, hidden),
-            Matrix("MLP down", "MLP", self.mlp_layers, hidden, self.mlp_width // tp),
-            Matrix("router", "MoE", self.moe_layers, self.experts, hidden, quantised=False),
-            Matrix("shared expert up", "MoE", shared, up * self.shared_width // tp, hidden),
-            Matrix("shared expert down", "MoE", shared, hidden, self.shared_width // tp),
-            Matrix("expert input", "MoE", narrowed, self.expert_input, hidden),
-            Matrix("expert output", "MoE", narrowed, hidden, self.expert_input),
-            Matrix("output head", "output head", 1, -(-self.vocabulary // tp), hidden, quantised=False),
-        ]
-        return [one for one in found if one.layers]
 
     def objection(self, split: Split) -> str:
         """Why this model cannot be split so, with the way out; empty if it can."""
@@ -151,17 +134,40 @@ class Model:
             return f"dp={dp} would make separate copies of {self.name}, which has no experts. Use dp=1."
         if split.gpus % ep:
             return f"ep={ep} does not divide the {split.gpus} GPUs of tp={tp} × dp={dp}. Use an ep that does."
-        shared = [
-            ("tp", tp, self.heads, "attention heads"),
-            ("tp", tp, self.mamba_heads, "Mamba2 heads"),
-            ("tp", tp, self.mlp_width, "columns of the MLP"),
-            ("tp", tp, self.shared_width, "columns of the shared expert"),
-            ("ep", ep, self.experts, "experts"),
-            ("tp × dp / ep", split.gpus // ep, self.expert_width, "columns of an expert"),
-        ]
-        copied = [(self.kv_heads, "KV heads"), (self.n_groups, "Mamba2 groups")]
-        shared += [("tp", tp, total, what) for total, what in copied if total and tp % total]
-        for name, parts, total, what in shared:
+        divisions = [one for _, layer in self.layer_groups for one in layer.divisions(split)]
+        for name, parts, total, what in divisions:
             if total % parts:
                 return f"{name}={parts} does not divide the {total} {what} of {self.name}. Use one that does."
         return ""
+
+
+def summarise(layers: Sequence[Layer]) -> dict[str, Any]:
+    """The fields of `Model` that sum up these layers, of which the last is the `Head`."""
+    *body, head = layers
+    sizes: dict[str, Any] = {name: getattr(head, name) for name in ("hidden", "vocabulary", "is_tied")}
+    defaults = {one.name: 0 if one.default is MISSING else one.default for one in fields(Model)}
+    for counter, names in _SIZES.values():
+        sizes |= {name: defaults[name] for name in (counter, *names, "is_latent", "state_bytes")}
+    for layer in reversed(body):
+        counter, names = next(value for kind, value in _SIZES.items() if isinstance(layer, kind))
+        sizes[counter] += 1
+        sizes |= {name: getattr(layer, own) for name, own in names.items()}
+        if isinstance(layer, LatentAttention):
+            sizes |= {"is_latent": True, "kv_heads": 1, "head_dim": layer.value_dim}
+        if isinstance(layer, Mamba2) and layer.state_dtype == "float32":
+            sizes["state_bytes"] = 4
+    return sizes
+
+
+def _uniform_layers(sizes: dict[str, Any]) -> Iterator[Layer]:
+    """The reverse of `summarise`."""
+    attention = LatentAttention if sizes["is_latent"] else Attention
+    for kind, module in ((attention, "self_attn"), (Mamba2, "mixer"), (MLP, "mlp"), (MoE, "mlp")):
+        counter, names = _SIZES[kind]
+        own = {own: sizes[name] for name, own in names.items()}
+        if kind is Mamba2 and sizes["state_bytes"] == 4:
+            own["state_dtype"] = "float32"
+        first = sizes["mlp_layers"] if kind is MoE else 0
+        for block in range(first, first + sizes[counter]):
+            yield kind(hidden=sizes["hidden"], path=f"model.layers.{block}.{module}", **own)
+    yield Head(hidden=sizes["hidden"], vocabulary=sizes["vocabulary"], is_tied=sizes["is_tied"])

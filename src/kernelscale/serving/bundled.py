@@ -1,6 +1,5 @@
 """A model's kernels one by one: their shapes, and what the five bundled tables say about them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,12 @@ import pandas as pd
 
 from kernelscale.cache import cached_fit
 from kernelscale.errors import KernelscaleError
-from kernelscale.serving.architecture import Model, Split
 from kernelscale.serving.candidates import list_candidates, one_value
 from kernelscale.serving.config import ModelSource, read_model
-from kernelscale.serving.dtypes import Dtypes, choose_dtypes
-from kernelscale.serving.shapes import ELEMENTWISE, Call, Load, step_calls
+from kernelscale.serving.dtypes import choose_dtypes
+from kernelscale.serving.layers import Deployment
+from kernelscale.serving.shapes import step_calls
+from kernelscale.serving.step import ELEMENTWISE, Call, Part, Split, Step
 from kernelscale.tables import BUNDLED
 
 _ANSWER = ["latency_ms", "low_ms", "high_ms", "basis", "stack", "note"]
@@ -38,14 +38,12 @@ def kernel_shapes(
     if asked.reason:
         raise KernelscaleError(asked.reason)
     dtypes, split = choose_dtypes(model, dtype, moe_dtype, kv_dtype), Split(asked.tp, asked.ep, asked.dp)
-    loads = {
-        "prefill": Load(prompts=1, isl=asked.isl),
-        "decode": Load(decodes=asked.batch, context=asked.isl + asked.osl // 2),
-    }
+    parts = {"prefill": Part(1, asked.isl), "decode": Part(asked.batch, 1, asked.isl + asked.osl // 2)}
     rows = [
         (phase, call.name, call.family, int(call.calls), plain_shape(call))
-        for phase, load in loads.items()
-        for call in _calls(model, split, dtypes, load)
+        for phase, part in parts.items()
+        for call in step_calls(model.groups(dtypes), Step((part,)), Deployment(split, dtypes))
+        if call.family != ELEMENTWISE
     ]
     return pd.DataFrame(rows, columns=["phase", "operation", "family", "calls", "shape"])
 
@@ -77,10 +75,6 @@ def bundled_estimates(model: ModelSource, **workload: Any) -> pd.DataFrame:
 def plain_shape(call: Call) -> dict[str, Any]:
     """The shape of a single call, in Python's own types."""
     return {c: v if isinstance(v, str) else int(np.asarray(v).item()) for c, v in call.shape.items()}
-
-
-def _calls(model: Model, split: Split, dtypes: Dtypes, load: Load) -> Iterator[Call]:
-    return (call for call in step_calls(model, split, dtypes, load) if call.family != ELEMENTWISE)
 
 
 def _answer(family: str, shape: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ import pandas as pd
 
 from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError
-from kernelscale.serving.architecture import Model, Split
+from kernelscale.serving.architecture import Model
+from kernelscale.serving.step import Split
 
 Values = int | Iterable[int]
 LARGEST = 2**22  # of a batch, a length or a split

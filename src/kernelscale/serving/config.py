@@ -10,15 +10,15 @@ from typing import Any
 
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import PathLike, read_bytes
-from kernelscale.serving.architecture import HEAD_WIDTH, KV_LATENT, QUERY_LATENT, ROPE_WIDTH, Model
+from kernelscale.serving.architecture import Model
 from kernelscale.tables.collection import data_folder, has_collection
 
 ModelSource = Model | Mapping[str, Any] | PathLike
 DENSE, LATENT = ("llama", "mistral", "qwen2", "qwen3"), ("deepseek_v3", "kimi_k2")
 MODEL_TYPES = (*DENSE, "mixtral", "qwen3_moe", "minimax_m2", *LATENT, "nemotron_h")
 _LATENT_WIDTHS = {
-    "hidden_size": 7168, "q_lora_rank": QUERY_LATENT, "kv_lora_rank": KV_LATENT,
-    "qk_rope_head_dim": ROPE_WIDTH, "qk_nope_head_dim": HEAD_WIDTH, "v_head_dim": HEAD_WIDTH,
+    "hidden_size": 7168, "q_lora_rank": 1536, "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128,
 }  # fmt: skip
 _HYBRID_LAYERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 _MAX_BYTES = 16_000_000
@@ -121,13 +121,14 @@ def _describe(c: _Config, name: str) -> Model:
                 raise KernelscaleError(
                     f"{key}={c.get(key)!r:.60} is not supported: latent attention was measured with {width}."
                 )
-        fields |= {"is_latent": True, "kv_heads": 1, "head_dim": HEAD_WIDTH}
+        fields |= {"is_latent": True, "kv_heads": 1, "head_dim": 128}
     if heads % fields["kv_heads"]:
         raise KernelscaleError(f"its {fields['kv_heads']} KV heads do not divide its {heads} heads.")
     if fields["mlp_layers"]:
         fields["mlp_width"] = c.whole("intermediate_size")
     return Model(
         name=name,
+        model_type=kind,
         hidden=hidden,
         heads=heads,
         vocabulary=c.whole("vocab_size"),

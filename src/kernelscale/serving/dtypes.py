@@ -1,11 +1,10 @@
 """The precisions in which a model is served."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.labels import find_label
-from kernelscale.serving.architecture import Model
 
 WIDE = "bfloat16"
 _WEIGHTS = (WIDE, "fp8", "fp8_block", "nvfp4")
@@ -19,9 +18,18 @@ class Dtypes(NamedTuple):
     experts: str
     cache: str
 
+    @property
+    def state(self) -> str:
+        """The precision of a recurrent state, where the config names none."""
+        return WIDE
+
+    def of(self, module: str, role: str) -> str:  # noqa: ARG002
+        """The precision of the matrix with this Hugging Face name and role."""
+        return {"dense": self.dense, "experts": self.experts}.get(role, WIDE)
+
 
 def choose_dtypes(
-    model: Model, dtype: str | None = None, moe_dtype: str | None = None, kv_dtype: str | None = None
+    model: Any, dtype: str | None = None, moe_dtype: str | None = None, kv_dtype: str | None = None
 ) -> Dtypes:
     """Fill in what was not named.
 

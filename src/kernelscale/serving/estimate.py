@@ -11,10 +11,10 @@ from kernelscale.serving.bundled import plain_shape
 from kernelscale.serving.candidates import one_value
 from kernelscale.serving.config import ModelSource
 from kernelscale.serving.setup import Setup, open_setup
-from kernelscale.serving.shapes import ELEMENTWISE, Load
 from kernelscale.serving.steady import SEPARATE_PREFILL, choose_constants
-from kernelscale.serving.step import Timed
+from kernelscale.serving.step import ELEMENTWISE, Part, Step
 from kernelscale.serving.sweep import evaluate, possible
+from kernelscale.serving.timing import Timed
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +105,9 @@ def estimate_serving(
     found |= {"fits": found.pop("feasible"), "max_batch": int(found["max_batch"])}
 
     chunks = -(-asked["isl"] // setup.chunk_tokens)
-    decoding = Load(decodes=setup.memory(rows).running.item(), context=asked["isl"] + asked["osl"] // 2)
-    prefill, decode = setup.time(rows, Load(1, asked["isl"], chunks)), setup.time(rows, decoding)
+    decoding = Part(setup.memory(rows).running.item(), 1, asked["isl"] + asked["osl"] // 2)
+    prefill = setup.time(rows, Step((Part.chunk(1, asked["isl"], chunks),)))
+    decode = setup.time(rows, Step((decoding,)))
     operations = pd.DataFrame([*_describe("prefill", prefill, chunks), *_describe("decode", decode, 1)])
     stack, dtypes = setup.stack, setup.dtypes
     settings = {

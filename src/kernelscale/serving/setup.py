@@ -8,15 +8,17 @@ import pandas as pd
 
 from kernelscale.checks import as_number, check_whole
 from kernelscale.errors import KernelscaleError
-from kernelscale.serving.architecture import Model, Split
+from kernelscale.serving.architecture import Model
 from kernelscale.serving.candidates import LARGEST
 from kernelscale.serving.config import ModelSource, read_model
 from kernelscale.serving.dtypes import Dtypes, choose_dtypes
+from kernelscale.serving.layers import Deployment
 from kernelscale.serving.memory import request_gib, weights_gib
-from kernelscale.serving.shapes import Load, step_calls
+from kernelscale.serving.shapes import step_calls
 from kernelscale.serving.stack import Stack, open_stack
 from kernelscale.serving.steady import SEPARATE_PREFILL
-from kernelscale.serving.step import Timed, time_call
+from kernelscale.serving.step import Part, Split, Step
+from kernelscale.serving.timing import Timed, time_call
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,10 @@ class Setup:
     chunk_tokens: int
     memory_share: float
 
-    def time(self, rows: pd.DataFrame, load: Load) -> list[Timed]:
+    def time(self, rows: pd.DataFrame, step: Step) -> list[Timed]:
         """Every call of one step for each row."""
-        calls = step_calls(self.model, _split(rows), self.dtypes, load, self.stack.has_only_modules)
+        on = Deployment(_split(rows), self.dtypes, self.stack.tables)
+        calls = step_calls(self.model.groups(self.dtypes), step, on)
         return [time_call(self.stack, call, len(rows)) for call in calls]
 
     def memory(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -56,16 +59,14 @@ class Setup:
         chunks, context = -(-isl // self.chunk_tokens), isl + osl // 2
         full = np.minimum(np.maximum(self.chunk_tokens // isl, 1) * rows.dp.to_numpy(), running)
         beside = (running - 1) * (self.stack.framework not in SEPARATE_PREFILL)
-        loads = {
-            "decode_step_ms": Load(np.zeros_like(isl), isl, chunks, running, context),
-            "arrival_step_ms": Load(np.ones_like(isl), isl, chunks, beside, context),
-            "burst_step_ms": Load(full, isl, chunks, np.zeros_like(isl), context),
-        }
-        together = Load(*map(np.concatenate, zip(*loads.values(), strict=True)))
-        timed = self.time(pd.concat([rows] * len(loads)), together)
-        totals_ms = np.sum([one.total_ms for one in timed], axis=0).reshape(len(loads), -1)
+        # The three steps of every row are timed together, one after another in each array.
+        names, none = ("decode_step_ms", "arrival_step_ms", "burst_step_ms"), np.zeros_like(isl)
+        prompts = Part.chunk(np.concatenate([none, none + 1, full]), np.tile(isl, 3), np.tile(chunks, 3))
+        decodes = Part(np.concatenate([running, beside, none]), 1, np.tile(context, 3))
+        timed = self.time(pd.concat([rows] * 3), Step((prompts, decodes)))
+        totals_ms = np.sum([one.total_ms for one in timed], axis=0).reshape(3, -1)
         rows = rows.assign(chunks=chunks, burst_prompts=full)
-        return rows.assign(**dict(zip(loads, totals_ms, strict=True)))
+        return rows.assign(**dict(zip(names, totals_ms, strict=True)))
 
 
 def open_setup(

@@ -48,11 +48,6 @@ class Stack:
         """The start of its tables' names."""
         return f"{self.device.name}/{self.framework}/{self.version}"
 
-    @property
-    def has_only_modules(self) -> bool:
-        """Whether latent attention was timed only together with its projections."""
-        return "mla_decode_module" in self.tables and "mla_decode_kernel" not in self.tables
-
     def source(self, family: str, shape: Mapping[str, Any]) -> Source | None:
         """Fit just the rows with this shape's labels. None if the stack did not time the kernel.
 

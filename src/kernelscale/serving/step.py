@@ -1,79 +1,128 @@
-"""Time the calls of a step on one stack: from its tables, or else from the GPU's peak rates."""
+"""What a step of a server holds, how it is split over GPUs, and the kernel calls that it becomes.
 
+All numbers may be arrays, with one element for each of many candidates.
+"""
+
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from kernelscale._fit.support import BASES, Basis
-from kernelscale.devices import Device
-from kernelscale.estimator import Estimator
-from kernelscale.kernels import Shape, find_family
-from kernelscale.kernels.base import Array, Number
-from kernelscale.serving.dtypes import WIDE
-from kernelscale.serving.shapes import ELEMENTWISE, Call
-from kernelscale.serving.stack import Source, Stack
+from kernelscale.kernels.base import Number
 
-LAUNCH_MS = 0.002  # about the fastest kernel in any table
-ANALYTIC = "analytic"
+ELEMENTWISE = "elementwise"  # no table times these; their shape is `kernels` and `bytes`
 
 
-class Timed(NamedTuple):
-    """A call, and for each of several steps its latency, its basis and all its calls' time."""
+class Split(NamedTuple):
+    """How one copy of a model lies on `tp × dp` GPUs.
 
-    call: Call
-    source: Source | None
-    latency_ms: Array
-    basis: Array
-    total_ms: Array
-
-
-def time_call(stack: Stack, call: Call, steps: int) -> Timed:
-    """Time one call in each of `steps` steps, over which its numbers broadcast."""
-    calls = np.broadcast_to(call.calls, steps)
-    made = calls > 0
-    shape = {c: v if isinstance(v, str) else np.broadcast_to(v, steps)[made] for c, v in call.shape.items()}
-    latency_ms, basis = np.zeros(steps), np.full(steps, ANALYTIC, object)
-    source = stack.source(call.family, call.shape)
-    if source is None:
-        latency_ms[made] = analytic_ms(stack.device, call.family, shape)
-    else:
-        found_ms, basis[made] = fastest(source.estimator, pd.DataFrame(shape))
-        latency_ms[made] = np.maximum(found_ms - source.fused_ms, LAUNCH_MS)
-        if source.stand_in:
-            basis[made] = "transferred"
-    return Timed(call, source, latency_ms, basis, latency_ms * calls)
-
-
-def fastest(estimator: Estimator, shapes: pd.DataFrame) -> tuple[Array, Array]:
-    """Latency and basis where a table has several kernels for a job, such as graphed and eager.
-
-    Of those measured around a shape, a tuned server runs the fastest. If none was, the kernel with the most
-    measurements answers, since the fastest of several guesses would be too low.
+    Attention, Mamba2, dense MLPs and shared experts are sliced over `tp` GPUs, and each of `dp` such groups
+    serves its own requests. Routed experts span all the GPUs: `ep` groups of whole experts, each sliced
+    over the rest.
     """
-    numbers = shapes.drop(columns=list(estimator.family.labels), errors="ignore")
-    kernels = sorted(estimator.kernels, key=lambda kernel: -len(kernel.support.size))
-    found = [estimator.predict(numbers.assign(**kernel.layout.labels), warn=False) for kernel in kernels]
-    latency_ms = np.array([one.latency_ms for one in found])
-    basis = np.array([pd.Index(BASES).get_indexer(pd.Index(one.basis)) for one in found])
-    is_near = basis <= Basis.INTERPOLATED
-    best = np.where(
-        is_near.any(axis=0), np.where(is_near, latency_ms, np.inf).argmin(axis=0), basis.argmin(axis=0)
-    )
-    rows = np.arange(len(shapes))
-    return latency_ms[best, rows], np.array(BASES, object)[basis[best, rows]]
+
+    tp: Number = 1
+    ep: Number = 1
+    dp: Number = 1
+
+    @property
+    def gpus(self) -> Number:
+        """The GPUs that one copy of the model takes."""
+        return self.tp * self.dp
 
 
-def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:
-    """A launch, plus the longer of moving the bytes and doing the arithmetic at peak rates: a lower bound.
+class Part(NamedTuple):
+    """So many `sequences`, each of which adds `new` tokens to the `cached` ones."""
 
-    >>> from kernelscale.devices import find_device
-    >>> analytic_ms(find_device("h200_sxm"), "elementwise", {"kernels": 500, "bytes": 4.8e9})
-    2.0
+    sequences: Number
+    new: Number
+    cached: Number = 0
+
+    @classmethod
+    def chunk(cls, prompts: Number, isl: Number, chunks: Number) -> "Part":
+        """The mean one of the equal `chunks` of a prompt.
+
+        >>> Part.chunk(1, 8192, 4)
+        Part(sequences=1, new=2048.0, cached=3072.0)
+        """
+        new = isl / chunks
+        return cls(prompts, new, (isl - new) / 2)
+
+    @property
+    def tokens(self) -> Number:
+        """The rows that it adds to each matrix's input."""
+        return self.sequences * np.ceil(self.new).astype(int)
+
+    @property
+    def is_decode(self) -> Number:
+        """Whether it runs the kernels for one token a sequence."""
+        return (self.new == 1) & (self.cached > 0)
+
+
+class Launch(NamedTuple):
+    """So many `calls` of a kernel, on a `batch` of sequences of one `length`."""
+
+    calls: Number
+    batch: Number
+    length: Number
+
+
+class Step(NamedTuple):
+    """One pass through the model. A prompt, a chunk, a prefix hit and a decode are all a `Part` of one.
+
+    >>> step = Step((Part(sequences=1, new=512), Part(sequences=31, new=1, cached=4000)))
+    >>> int(step.tokens), step.sequences
+    (543, 32)
     """
-    if family == ELEMENTWISE:
-        return shape["kernels"] * LAUNCH_MS + device.peak_ms(shape["bytes"], "byte")
-    kind = find_family(family)
-    numbers = {column: 1.0 * value for column, value in shape.items() if not isinstance(value, str)}
-    s = Shape(**dict.fromkeys(kind.labels, WIDE) | dict(kind.settings) | shape | numbers)
-    return LAUNCH_MS + kind.ideal_ms(s, device)
+
+    parts: tuple[Part, ...]
+
+    @property
+    def tokens(self) -> Number:
+        """The rows that pass through each matrix."""
+        return sum(part.tokens for part in self.parts)
+
+    @property
+    def prompt_tokens(self) -> Number:
+        """Those of the `tokens` that are not decoded."""
+        return sum(np.where(part.is_decode, 0, part.tokens) for part in self.parts)
+
+    @property
+    def sequences(self) -> Number:
+        """The sequences of all parts."""
+        return sum(part.sequences for part in self.parts)
+
+    def busiest(self, dp: Number) -> "Step":
+        """The share of the busiest of `dp` groups, for which the others wait."""
+        return Step(tuple(part._replace(sequences=-(-part.sequences // dp)) for part in self.parts))
+
+    def prefills(self) -> Iterator[Launch]:
+        """The parts with several new tokens, each as a share of a call on whole prompts, which tables time.
+
+        A prompt of new + 2·cached tokens has as many pairs of query and key, per token, as the part has.
+
+        >>> [float(n) for n in next(Step((Part(sequences=2, new=1000, cached=1500),)).prefills())]
+        [0.25, 2.0, 4000.0]
+        """
+        for part in self.parts:
+            length = np.rint(part.new + 2 * part.cached).astype(int)
+            share = np.where(part.is_decode | (part.sequences == 0), 0, part.new / length)
+            if share.any():
+                yield Launch(share, part.sequences, length)
+
+    def decodes(self) -> Iterator[Launch]:
+        """The parts with one new token. Their `length` is the cached tokens."""
+        for part in self.parts:
+            calls = np.where(part.is_decode & (part.sequences > 0), 1, 0)
+            if calls.any():
+                yield Launch(calls, part.sequences, part.cached)
+
+
+class Call(NamedTuple):
+    """A kernel that runs `calls` times in a step, with a shape in its family's columns."""
+
+    name: str
+    group: str
+    family: str
+    calls: Number
+    shape: dict[str, Any]

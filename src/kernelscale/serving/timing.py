@@ -1,0 +1,79 @@
+"""Time the calls of a step on one stack: from its tables, or else from the GPU's peak rates."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kernelscale._fit.support import BASES, Basis
+from kernelscale.devices import Device
+from kernelscale.estimator import Estimator
+from kernelscale.kernels import Shape, find_family
+from kernelscale.kernels.base import Array, Number
+from kernelscale.serving.dtypes import WIDE
+from kernelscale.serving.stack import Source, Stack
+from kernelscale.serving.step import ELEMENTWISE, Call
+
+LAUNCH_MS = 0.002  # about the fastest kernel in any table
+ANALYTIC = "analytic"
+
+
+class Timed(NamedTuple):
+    """A call, and for each of several steps its latency, its basis and all its calls' time."""
+
+    call: Call
+    source: Source | None
+    latency_ms: Array
+    basis: Array
+    total_ms: Array
+
+
+def time_call(stack: Stack, call: Call, steps: int) -> Timed:
+    """Time one call in each of `steps` steps, over which its numbers broadcast."""
+    calls = np.broadcast_to(call.calls, steps)
+    made = calls > 0
+    shape = {c: v if isinstance(v, str) else np.broadcast_to(v, steps)[made] for c, v in call.shape.items()}
+    latency_ms, basis = np.zeros(steps), np.full(steps, ANALYTIC, object)
+    source = stack.source(call.family, call.shape)
+    if source is None:
+        latency_ms[made] = analytic_ms(stack.device, call.family, shape)
+    else:
+        found_ms, basis[made] = fastest(source.estimator, pd.DataFrame(shape))
+        latency_ms[made] = np.maximum(found_ms - source.fused_ms, LAUNCH_MS)
+        if source.stand_in:
+            basis[made] = "transferred"
+    return Timed(call, source, latency_ms, basis, latency_ms * calls)
+
+
+def fastest(estimator: Estimator, shapes: pd.DataFrame) -> tuple[Array, Array]:
+    """Latency and basis where a table has several kernels for a job, such as graphed and eager.
+
+    Of those measured around a shape, a tuned server runs the fastest. If none was, the kernel with the most
+    measurements answers, since the fastest of several guesses would be too low.
+    """
+    numbers = shapes.drop(columns=list(estimator.family.labels), errors="ignore")
+    kernels = sorted(estimator.kernels, key=lambda kernel: -len(kernel.support.size))
+    found = [estimator.predict(numbers.assign(**kernel.layout.labels), warn=False) for kernel in kernels]
+    latency_ms = np.array([one.latency_ms for one in found])
+    basis = np.array([pd.Index(BASES).get_indexer(pd.Index(one.basis)) for one in found])
+    is_near = basis <= Basis.INTERPOLATED
+    best = np.where(
+        is_near.any(axis=0), np.where(is_near, latency_ms, np.inf).argmin(axis=0), basis.argmin(axis=0)
+    )
+    rows = np.arange(len(shapes))
+    return latency_ms[best, rows], np.array(BASES, object)[basis[best, rows]]
+
+
+def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:
+    """A launch, plus the longer of moving the bytes and doing the arithmetic at peak rates: a lower bound.
+
+    >>> from kernelscale.devices import find_device
+    >>> analytic_ms(find_device("h200_sxm"), "elementwise", {"kernels": 500, "bytes": 4.8e9})
+    2.0
+    """
+    if family == ELEMENTWISE:
+        return shape["kernels"] * LAUNCH_MS + device.peak_ms(shape["bytes"], "byte")
+    kind = find_family(family)
+    numbers = {column: 1.0 * value for column, value in shape.items() if not isinstance(value, str)}
+    s = Shape(**dict.fromkeys(kind.labels, WIDE) | dict(kind.settings) | shape | numbers)
+    return LAUNCH_MS + kind.ideal_ms(s, device)
