@@ -25,6 +25,7 @@ from kernelscale.experiments.scorecard import (
     geometric_mean,
     published,
 )
+from kernelscale.experiments.unvaried import hide_column
 from kernelscale.holdouts import HOLDOUTS, holdouts, metrics
 from kernelscale.kernels import Shape
 from kernelscale.measurements import prepare
@@ -381,6 +382,8 @@ say(f"""
 #
 # Every estimate has a `basis`: `measured`, `interpolated`, `extrapolated` or `transferred`. For each, the fit
 # finds the multiple of the expected miss that held 90% of the hidden rows. That multiple sets the interval.
+# A `transferred` estimate's interval also reaches the law alone, because a correction can be the tuning of
+# one model, which a new one need not share.
 #
 # Two numbers judge it. *Coverage* is the share of measurements that fall inside. *Width* is the interval's
 # length as a share of the estimate, so 20% is about ±10%. A wide enough interval covers anything: read both.
@@ -422,6 +425,55 @@ say(f"""
     **Outside the data, coverage is measured, not guaranteed.** The interval assumes that the next step away
     resembles the last ones. If the framework switches to another kernel just past your largest size, nothing
     in the table can foresee it.
+""")
+
+# %% [markdown]
+# ## A column that never varied
+#
+# A table that has one head size, or one batch size, cannot hide another from itself. So its own hold-outs say
+# nothing of what happens along that column, and the interval takes a prior there. We learned the prior by
+# hiding whole columns of the tables in `benchmarks/guided.txt`. It grows with the octaves that you move, and
+# is zero at the measured value, so ordinary interpolation keeps its interval.
+#
+# To test it, fit one kernel at one value of a column, and score all the other values. That is one *trial*.
+
+# %% tags=["show-input"]
+trial = hide_column(prepare("mla_decode"), "batch_size")
+pd.DataFrame([metrics(trial)]).round(1)
+
+# %% [markdown]
+# The benchmark does this twice for every column of the bundled tables, and of tables from the collection that
+# played no part in the prior.
+
+# %%
+trials = published("unvaried")
+by_family = trials.groupby("family")[["plain_coverage", "coverage"]].mean().sort_values("plain_coverage")
+ax = plots.figure(height=1 + 0.22 * len(by_family))
+ax.hlines(by_family.index, by_family.plain_coverage, by_family.coverage, color="lightgrey", zorder=1)
+for column, label, face in (("plain_coverage", "Without the prior", "white"), ("coverage", "With it", None)):
+    ax.plot(by_family[column], by_family.index, "o", color=plots.colour(OURS), mfc=face, mew=0.9, label=label)
+ax.axvline(90, color=plots.colour("measured"), linewidth=0.8)
+ax.set_xlabel("Coverage of the 90% interval")
+ax.xaxis.set_major_formatter("{x:g}%")
+legend_above(ax)
+show_figure(
+    ax,
+    "Coverage along a column that never varied, as the mean over each family's trials.",
+    f"A pair of dots for each family. Coverage runs from {span(by_family.plain_coverage)} without the prior, "
+    f"and from {span(by_family.coverage)} with it.",
+)
+fresh = trials[~trials.table.isin(TABLES)]
+lowest = trials.loc[trials.coverage.idxmin()]
+say(f"""
+    Over {count(len(fresh), "trial")} on {count(fresh.table.nunique(), "table")} of the collection, the
+    interval holds **{share(fresh.coverage.mean())}** of the hidden rows, and
+    {share(fresh.plain_coverage.mean())} without the prior. On the bundled tables, which guided the prior's
+    form, it holds {share(trials.drop(index=fresh.index).coverage.mean())}.
+
+    It does so by being wide: {share(trials.width.median())} of the estimate in the median trial, where the
+    median error is {share(trials["median"].median())}. And it still fails at times. Coverage is under half in
+    {percent((trials.coverage < 50).mean())} of the trials, down to {share(lowest.coverage)} along
+    {code(lowest.column)} in {code(lowest.table)}. If a column matters to you, measure a second value.
 """)
 
 # %%

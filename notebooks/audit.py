@@ -36,6 +36,7 @@ from kernelscale.publish.prose import (
     text,
 )
 from kernelscale.tables import BUNDLED, has_collection
+from kernelscale.units import PLAUSIBLE
 
 tables = {name: ks.load(name) for name in BUNDLED}
 audits = {name: examine(rows) for name, rows in tables.items()}
@@ -94,11 +95,14 @@ say(f"""
     | `impossible` | error | A row over {percent(hardware.TOLERANCE - 1, 0)} faster than the GPU's peak \
     arithmetic, memory or link allows. The first {count(hardware.CACHE_BYTES / 2**20)} MiB may come from the \
     L2 cache. |
+    | `unit` | warning | Many rows, or a whole curve, over {count(PLAUSIBLE[1])} times a launch plus the \
+    roofline, or under {percent(PLAUSIBLE[0])} of it: perhaps microseconds or seconds. |
     | `duplicate` | warning | Runs of one shape that differ by over {percent(checks.CONFLICT_RATIO - 1)}. |
     | `outlier` | warning | A row over {neighbours.OUTLIER_RATIO}× from what its neighbours suggest. |
     | `fall` | warning | A row over {percent(neighbours.FALL_SHARE)} and \
     {count(1000 * neighbours.JITTER_MS)} µs faster than the next smaller shape. |
     | `hole` | note | A missing shape that most neighbouring curves have. A sweep that stops early has none. |
+    | `pooled` | note | Repeats of a shape that differ in a column of your own, which a fit would pool. |
 
     An error cannot be true. A warning may be, and deserves a second measurement. In a noisy table the limits
     for outliers and falls rise. Nothing is ever deleted.

@@ -307,7 +307,7 @@ class Estimator(TableFit):
             given |= {
                 column: as_numbers(chunk[column]) for column in family.number_columns if column in chunk
             }
-            group, first = number_rows([chunk[column].array for column in text_columns], len(chunk))
+            group, first = number_rows([chunk[column] for column in text_columns], len(chunk))
             for number, row in enumerate(first):
                 try:
                     choice = self._choose({column: chunk[column].iloc[row] for column in text_columns})

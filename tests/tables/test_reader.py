@@ -369,3 +369,7 @@ def test_a_copied_label_does_not_change_the_family():
 def test_a_workbooks_numbers_ignore_the_mark_of_its_texts(saved):
     content = binary(bmm(latency=["0,5", 1.234e-05]).to_excel, engine="openpyxl")
     assert load(saved(content)).latency.tolist() == [0.5, 1.234e-05]
+
+
+def test_a_shape_lists_names_keep_their_leading_zeros(saved):
+    assert read_shapes(saved("num_tokens,layer\n1,007\n2,10\n")).layer.tolist() == ["007", "10"]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -94,7 +94,7 @@ class Layout:
         return {unit: peak_ms(unit, None) for unit in RATE_UNITS} | by_term
 
 
-def number_rows(columns: Sequence[Array], rows: int) -> tuple[Array, Array]:
+def number_rows(columns: Sequence[Any], rows: int) -> tuple[Array, Array]:
     """Number the distinct rows in order of appearance. Return each row's number, and where each first is.
 
     >>> number_rows([np.array([5, 5, 7, 5]), np.array([1, 2, 1, 1])], 4)

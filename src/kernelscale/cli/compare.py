@@ -1,13 +1,16 @@
 """``kernelscale compare``: what changed between two tables."""
 
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from kernelscale.cli import common
 from kernelscale.cli.printing import Format, choose_format, emit, json_text, render, tell
-from kernelscale.errors import KernelscaleError
+from kernelscale.errors import KernelscaleError, warn
+
+if TYPE_CHECKING:
+    from kernelscale.tables import Table
 
 
 def compare(
@@ -39,19 +42,17 @@ def compare(
 
     Example: kernelscale compare before.csv after.csv --fail-above 1.05
     """
-    from kernelscale.analysis.compare import compare as compare_tables
+    from kernelscale.analysis.compare import compare_tables
     from kernelscale.cli.gate import failures
-    from kernelscale.kernels import recognise
     from kernelscale.labels import select
-    from kernelscale.tables import load
 
     if fail_above is not None and not (math.isfinite(fail_above) and fail_above > 0):
         raise KernelscaleError(f"--fail-above {fail_above} is not a ratio. For 5% slower, give 1.05.")
     form = choose_format(form, output)
     selection = common.parse_only(only)
-    before = select(load(old, family=family), common.parse_only(only_old))
-    after = select(load(new, family=family), common.parse_only(only_new))
-    comparison = compare_tables(before, after, family=family, **selection)
+    before = _open(old, family, only_old)
+    after = _open(new, family, only_new)
+    comparison = compare_tables(before, after, selection)
     if form == Format.JSON:
         text = json_text({"headline": comparison.headline, "is_copy": comparison.is_copy, **vars(comparison)})
     elif form == Format.CSV:
@@ -62,7 +63,16 @@ def compare(
     emit(text, form, output)
     if fail_above is None:
         return
-    compared = select(before, selection), select(after, selection)
-    if lines := failures(comparison, fail_above, *compared, recognise(before, family)):
+    compared = select(before.frame, selection), select(after.frame, selection)
+    if lines := failures(comparison, fail_above, *compared, before.family):
         tell("\n".join(lines))
         raise Exit(1)
+
+
+def _open(source: str, family: str | None, only: list[str] | None) -> "Table":
+    from kernelscale.labels import select
+    from kernelscale.tables import read_table
+
+    table = read_table(source, family=family)
+    warn(*table.warnings)
+    return table._replace(frame=select(table.frame, common.parse_only(only)))

@@ -33,6 +33,8 @@ def type_columns(sheet: Sheet, families: Collection[Family], latencies: Collecti
             _type_shape(sheet, name, 0 if name in may_be_zero else 1, marks)
         elif name in sheet.names.texts:
             type_text(sheet, name)
+        elif not sheet.is_typed and not latencies and frame[name].astype(str).str.match(r"0\d+$").any():
+            type_text(sheet, name)  # a list of shapes carries its own names, such as 007, into the output
         elif not sheet.is_typed and name not in latencies:
             frame[name] = _inferred(sheet, name, marks)
         # A shape column that the kernel never sees is not checked, but 12.0 in it still means 12.

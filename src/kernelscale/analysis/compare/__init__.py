@@ -1,5 +1,7 @@
 """What changed between two tables of one family: after an upgrade, or on another GPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,9 @@ from kernelscale.fitting import MIN_ROWS, fit_laws
 from kernelscale.kernels import Family
 from kernelscale.labels import alike
 from kernelscale.measurements import Measurements, check_measurements, number_curves
-from kernelscale.tables import Source, read_table
+from kernelscale.tables import Source, Table, read_table
 
-__all__ = ["Comparison", "compare"]
+__all__ = ["Comparison", "compare", "compare_tables"]
 
 _REGRESSIONS = 20
 
@@ -32,9 +34,18 @@ def compare(old: Source, new: Source, *, family: str | None = None, **only: Any)
     >>> round(found.ratio, 3), len(found.shared)
     (1.1, 424)
     """
-    before, old_lacks = _read(old, "old", family, only)
-    after, new_lacks = _read(new, "new", family, only)
-    warn(*before.reading, *after.reading)
+    with _naming("old"):
+        before = read_table(old, family=family)
+    with _naming("new"):
+        after = read_table(new, family=family)
+    warn(*before.warnings, *after.warnings)
+    return compare_tables(before, after, only)
+
+
+def compare_tables(old: Table, new: Table, only: dict[str, Any]) -> Comparison:
+    """`compare` for tables that were read already. It gives no warning."""
+    before, old_lacks = _check(old, "old", only)
+    after, new_lacks = _check(new, "new", only)
     kind = before.family
     pairing = pair(before, after)
     old_rows = before.rows.iloc[pairing.old].reset_index(drop=True)
@@ -78,15 +89,18 @@ def compare(old: Source, new: Source, *, family: str | None = None, **only: Any)
     )
 
 
-def _read(
-    source: Source, side: str, family: str | None, only: dict[str, Any]
-) -> tuple[Measurements, set[str]]:
-    """A table ready to pair, and the settings for which it has no column."""
+@contextmanager
+def _naming(side: str) -> Iterator[None]:
     try:
-        table = read_table(source, family=family)
-        measurements = check_measurements(table, only)
+        yield
     except KernelscaleError as error:
         raise KernelscaleError(f"In the {side} table: {error}") from None
+
+
+def _check(table: Table, side: str, only: dict[str, Any]) -> tuple[Measurements, set[str]]:
+    """A table ready to pair, and the settings for which it has no column."""
+    with _naming(side):
+        measurements = check_measurements(table, only)
     if measurements.rows.empty:
         raise KernelscaleError(f"The {side} table has no row with a positive latency. Check how it was made.")
     return measurements, set(table.family.settings) - set(table.frame.columns)
