@@ -19,6 +19,8 @@ LLAMA = {
     "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
     "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
 }  # fmt: skip
+# A default that gave wrong results: memory is counted as the framework does, unless this share is given.
+RELEASED["command kernelscale model"].remove("--memory-share defaults to 0.9")
 WORK = {"batch": 32, "isl": 2048, "osl": 256}
 
 

@@ -1,4 +1,4 @@
-"""Dense peak rates of GPUs, as listed in AIConfigurator's system files."""
+"""GPUs: dense peak rates and nodes from AIConfigurator's system files, and memory as CUDA reports it."""
 
 import re
 from typing import Any, NamedTuple
@@ -10,7 +10,12 @@ RATE_UNITS = {"byte": ("TB/s", 1e-9), "FLOP": ("TFLOP/s", 1e-9), "link byte": ("
 
 
 class Device(NamedTuple):
-    """One GPU's peaks. `link_gb_per_s` is one direction within a node."""
+    """One GPU's peaks. `link_gb_per_s` is one direction within a node.
+
+    `memory_gib` is the nominal size, and `reported_gib` the total that CUDA reports.
+    `float_bits` is the narrowest floating-point arithmetic that the GPU has. The fast link joins
+    `linked_gpus`: those of a node, or of a whole rack.
+    """
 
     name: str
     pattern: str
@@ -20,6 +25,19 @@ class Device(NamedTuple):
     tflops_4bit: float
     memory_gib: float
     link_gb_per_s: float
+    reported_gib: float | None = None
+    float_bits: int = 16
+    node_gpus: int = 8
+    linked_gpus: int = 8
+
+    @property
+    def total_gib(self) -> float:
+        """The memory that a framework sees, or the nominal size where no report of it is known.
+
+        >>> find_device("h100_sxm").total_gib
+        79.19
+        """
+        return self.reported_gib or self.memory_gib
 
     def tflops(self, math_bits: int) -> float:
         """Peak TFLOP/s for arithmetic in 16, 8 or 4 bits."""
@@ -41,16 +59,18 @@ class Device(NamedTuple):
 
 
 # A GPU without a narrow format repeats the rate of the next wider one. The A100's 8-bit rate is INT8.
+# The reported sizes are from logs of vLLM and PyTorch, and vary by about 0.1 GiB with the driver.
+# For the RTX PRO 6000, the system file has the Workstation Edition's 1.792 TB/s.
 DEVICES = (
-    Device("a100_sxm", r"A100.SXM4.80GB", 2.039, 312, 624, 624, 80, 300),
-    Device("h100_sxm", r"H100( 80GB HBM3|.SXM\d?)?$", 3.35, 989, 1978, 1978, 80, 450),
-    Device("h200_sxm", r"\bH200(.SXM\d?)?$", 4.8, 989, 1978, 1978, 141, 450),
-    Device("b200_sxm", r"\bB200", 7.7, 2250, 4500, 9000, 180, 900),
-    Device("b300_sxm", r"\bB300", 7.75, 2250, 4500, 14000, 269, 900),
-    Device("gb200", r"GB200", 8.0, 2500, 5000, 10000, 185, 900),
-    Device("gb300", r"GB300", 8.0, 2500, 5000, 15000, 278, 900),
-    Device("l40s", r"L40S", 0.864, 362, 733, 733, 45, 32),
-    Device("rtx_pro_6000_server", r"RTX PRO 6000 Blackwell Server", 1.792, 468, 936, 1871, 96, 64),
+    Device("a100_sxm", r"A100.SXM4.80GB", 2.039, 312, 624, 624, 80, 300, 79.15),
+    Device("h100_sxm", r"H100( 80GB HBM3|.SXM\d?)?$", 3.35, 989, 1978, 1978, 80, 450, 79.19, 8),
+    Device("h200_sxm", r"\bH200(.SXM\d?)?$", 4.8, 989, 1978, 1978, 141, 450, 139.8, 8),
+    Device("b200_sxm", r"\bB200", 7.7, 2250, 4500, 9000, 180, 900, 178.35, 4),
+    Device("b300_sxm", r"\bB300", 7.75, 2250, 4500, 14000, 269, 900, 267.69, 4),
+    Device("gb200", r"GB200", 8.0, 2500, 5000, 10000, 185, 900, 184.31, 4, node_gpus=4, linked_gpus=72),
+    Device("gb300", r"GB300", 8.0, 2500, 5000, 15000, 278, 900, 276.5, 4, node_gpus=4, linked_gpus=72),
+    Device("l40s", r"L40S", 0.864, 362, 733, 733, 45, 32, 44.39, 8),
+    Device("rtx_pro_6000_server", r"RTX PRO 6000 Blackwell Server", 1.597, 468, 936, 1871, 96, 64, 94.97, 4),
     Device("b60", r"Pro B60|0xe211", 0.456, 98.3, 98.3, 98.3, 24, 28.4),
 )
 # Stands in for an unknown GPU, where a factor of a few does not matter.

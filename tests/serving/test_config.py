@@ -3,7 +3,6 @@ import json
 import pytest
 
 import kernelscale as ks
-from kernelscale.serving.dtypes import choose_dtypes
 
 # Billions of parameters, in all and per token, as the models are known.
 PUBLISHED = {
@@ -89,14 +88,3 @@ def test_a_file_that_is_no_config_is_refused(tmp_path, content, message):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(ks.KernelscaleError, match=message):
         ks.read_model(tmp_path)
-
-
-def test_dtypes_follow_the_checkpoint(dense, latent):
-    assert choose_dtypes(ks.read_model(dense)) == ("bfloat16",) * 3
-    assert choose_dtypes(ks.read_model(dense), "FP8", kv_dtype="fp16") == ("fp8", "fp8", "bfloat16")
-    assert choose_dtypes(ks.read_model(latent), "fp8") == ("fp8_block", "fp8_block", "fp8")
-    awq = ks.read_model(dense | {"quantization_config": {"quant_method": "awq"}})
-    with pytest.raises(ks.KernelscaleError, match="quantised as 'awq'"):
-        choose_dtypes(awq)
-    with pytest.raises(ks.KernelscaleError, match="dtype='fp9'"):
-        choose_dtypes(awq, "fp9")

@@ -7,7 +7,7 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.serving import Model, kernel_shapes
-from kernelscale.serving.dtypes import choose_dtypes
+from kernelscale.serving.precision import choose_dtypes
 from kernelscale.serving.step import Part, Split, Step
 
 MAKER = runpy.run_path(str(Path(__file__).parents[1] / "fixtures/pin_layers.py"))

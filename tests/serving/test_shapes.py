@@ -2,9 +2,6 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.serving import bundled_estimates, kernel_shapes
-from kernelscale.serving.dtypes import choose_dtypes
-from kernelscale.serving.memory import GIB, request_gib, weights_gib
-from kernelscale.serving.step import Split
 
 WORK = {"batch": 64, "isl": 4000, "osl": 192}
 
@@ -61,18 +58,6 @@ def test_the_products_of_all_gpus_do_two_flops_a_weight(dense, tp):
 def test_an_impossible_split_or_workload_is_refused(request, config, options, message):
     with pytest.raises(ks.KernelscaleError, match=message):
         decode(request.getfixturevalue(config), **options)
-
-
-def test_memory_by_hand(dense, latent, hybrid):
-    def cache_bytes(config, tp, tokens):
-        model = ks.read_model(config)
-        return request_gib(model, Split(tp), choose_dtypes(model, kv_dtype="bf16"), tokens) * GIB
-
-    assert [cache_bytes(dense, tp, 1) for tp in (1, 8, 16)] == [128 * 1024, 16 * 1024, 16 * 1024]
-    assert cache_bytes(latent, 1, 1) == cache_bytes(latent, 8, 1) == 61 * 576 * 2
-    assert cache_bytes(hybrid, 1, 0) == 3 * 2 * (64 * 64 * 128 + 3 * (4096 + 2048))
-    model = ks.read_model(dense)
-    assert 4 * weights_gib(model, Split(4), choose_dtypes(model)) * GIB == 2 * model.parameters
 
 
 def test_bundled_answers_are_those_of_the_tables_and_name_their_stacks(hybrid):

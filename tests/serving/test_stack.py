@@ -95,8 +95,8 @@ def test_a_sweep_keeps_what_is_infeasible_and_agrees_with_single_estimates(dense
 
 
 def test_the_largest_batch_fits_and_the_next_does_not(dense):
-    most = ks.estimate_serving(dense, **ON, **WORK).max_batch
-    rows = ks.sweep_serving(dense, **ON, **WORK | {"batch": [most, most + 1]})
+    most = ks.estimate_serving(dense, memory_share=0.9, **ON, **WORK).max_batch
+    rows = ks.sweep_serving(dense, memory_share=0.9, **ON, **WORK | {"batch": [most, most + 1]})
     assert rows.feasible.tolist() == (rows.weights_gib + rows.cache_gib <= 72).tolist() == [True, False]
 
 
@@ -145,12 +145,29 @@ def test_a_table_that_timed_launches_is_replaced_and_says_so(monkeypatch):
     assert "stand in" in source.stand_in
 
 
+def test_fp8_runs_where_the_table_has_only_blocks(monkeypatch):
+    monkeypatch.setattr(stack, "find_fit", lambda _, **only: CachedFit(only, ()))
+    source = replace(stack.open_stack("h100_sxm", "sglang")).source("moe", {"moe_dtype": "fp8"})
+    assert (source.estimator["moe_dtype"], source.read_share) == ("fp8_block", 1)
+    assert "no fp8 rows, so its fp8_block rows stand in" in source.stand_in
+
+
+def test_4_bit_weights_speed_up_decoding_and_not_a_prompt(dense):
+    awq = dense | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+    wide, narrow = (ks.estimate_serving(config, **ON, **WORK | {"batch": 1}) for config in (dense, awq))
+    assert narrow.settings["dtype"] == "int4_wo"
+    assert 0.35 < narrow.decode_step_ms / wide.decode_step_ms < 0.7
+    assert narrow.prefill_ms == pytest.approx(wide.prefill_ms, rel=0.1)
+    assert set(narrow.operations.query("group == 'MLP'").basis) == {"transferred"}
+    assert any("no int4_wo rows" in note for note in narrow.notes)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"gpu": "h300"}, "no GPU 'h300'.*h200_sxm"),
         ({"version": "0.19.0"}, "never mixed.*vllm 0.24.0"),
-        ({"dtype": "nvfp4"}, "no gemm_dtype='nvfp4'.*fp8_block"),
+        ({"dtype": "nvfp4", "framework": "trtllm"}, "cannot run 'nvfp4' on h100_sxm.*vLLM or SGLang"),
         ({"tp": 16}, "more than a node"),
         ({"memory_share": 0}, "memory_share=0"),
         ({"kv_dtpye": "fp8"}, "no option 'kv_dtpye'"),

@@ -25,11 +25,13 @@ def model(
     framework: Annotated[str | None, Option(help="vllm, sglang or trtllm.")] = None,
     version: Annotated[str | None, Option(help="The framework's version; else the newest.")] = None,
     dtype: Annotated[
-        str | None, Option(help="Weights: bf16, fp8, fp8_block or nvfp4; else the checkpoint's.")
+        str | None,
+        Option(help="Weights: bf16, fp8, fp8_block, nvfp4, mxfp4, int4 and others; else the checkpoint's."),
     ] = None,
     moe_dtype: Annotated[str | None, Option(help="Routed experts, if they differ from --dtype.")] = None,
     kv_dtype: Annotated[
-        str | None, Option(help="The KV cache: bf16 or fp8; else fp8 with quantised weights.")
+        str | None,
+        Option(help="The KV cache: bf16, fp8 or auto, which is bf16 unless the checkpoint declares fp8."),
     ] = None,
     tp: Annotated[int, Option(help="GPUs that each layer is sliced over.")] = 1,
     ep: Annotated[int, Option(help="Groups of whole experts; divides tp times dp.")] = 1,
@@ -38,7 +40,12 @@ def model(
     isl: Annotated[int, Option(help="Tokens in each prompt.")] = 1024,
     osl: Annotated[int, Option(help="Tokens in each output.")] = 1024,
     chunk_tokens: Annotated[int, Option(help="The most prompt tokens in one step.")] = 8192,
-    memory_share: Annotated[float, Option(help="The part of memory for weights and cache.")] = 0.9,
+    gpu_memory_utilization: Annotated[
+        float | None, Option(help="The framework's own share of memory; else its default.")
+    ] = None,
+    memory_share: Annotated[
+        float | None, Option(help="Instead, a plain part of the nominal memory for weights and cache.")
+    ] = None,
     constant: Annotated[
         list[str] | None,
         Option(
@@ -67,6 +74,7 @@ def model(
     with common.telling_fits():
         if gpu and framework and has_collection():
             asked |= {"version": version, "chunk_tokens": chunk_tokens, "memory_share": memory_share}
+            asked["gpu_memory_utilization"] = gpu_memory_utilization
             asked["constants"] = common.parse_pairs(constant)
             text = _whole(estimate_serving(config, gpu=gpu, framework=framework, **asked), form)
         else:

@@ -6,8 +6,8 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 from kernelscale.errors import KernelscaleError
-from kernelscale.serving.dtypes import Dtypes
 from kernelscale.serving.layers import MLP, Attention, Head, LatentAttention, Layer, Mamba2, MoE
+from kernelscale.serving.precision import Dtypes
 from kernelscale.serving.step import Split
 
 # For each kind of layer: the field of `Model` that counts it, and the fields that hold its sizes.
@@ -34,7 +34,8 @@ class Model:
 
     A transformer block counts as two layers here: one of attention, and one MLP or MoE. `expert_input` is
     the width that experts read, which is `hidden` unless the model narrows it first. `dtype` is the
-    checkpoint's precision, and `is_mixed` says that it leaves some of the large matrices in another.
+    checkpoint's precision, and `is_mixed` says that it leaves some of the large matrices in another;
+    `precision` says which.
 
     Estimates rest on `all_layers`. Where layers of a kind differ, the sizes here are those of the first.
     A model made from the sizes alone has equal layers of each kind.
@@ -70,11 +71,15 @@ class Model:
     d_conv: int = 0
     chunk_size: int = 0
     state_bytes: int = 2
+    precision: Dtypes = field(default=Dtypes(), repr=False)
     model_type: str = ""
     notes: tuple[str, ...] = ()
     all_layers: tuple[Layer, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
+        if self.dtype != self.precision.dense:
+            uniform = self.precision._replace(dense=self.dtype, experts=self.dtype, rules=())
+            object.__setattr__(self, "precision", uniform)
         if self.all_layers:
             sizes = summarise(self.all_layers)
             changed = [name for name, value in sizes.items() if getattr(self, name) != value]
@@ -99,6 +104,15 @@ class Model:
             (layer, tuple(layer.dtype(one, dtypes) for one in matrices[layer])) for layer in self.all_layers
         )
         return [(count, layer) for (layer, _), count in counts.items()]
+
+    def weights_by_dtype(self, dtypes: Dtypes) -> Counter[str]:
+        """The weights in each precision, apart from the embedding, the output head and routers."""
+        weights: Counter[str] = Counter()
+        for count, layer in self.groups(dtypes):
+            for one in layer.matrices(Split()):
+                if one.role in ("dense", "experts"):
+                    weights[layer.dtype(one, dtypes)] += count * int(one.copies) * int(one.n) * int(one.k)
+        return weights
 
     @property
     def layers(self) -> int:

@@ -9,8 +9,8 @@ from kernelscale.cache import cached_fit
 from kernelscale.errors import KernelscaleError
 from kernelscale.serving.candidates import list_candidates, one_value
 from kernelscale.serving.config import ModelSource, read_model
-from kernelscale.serving.dtypes import choose_dtypes
 from kernelscale.serving.layers import Deployment
+from kernelscale.serving.precision import choose_dtypes
 from kernelscale.serving.shapes import step_calls
 from kernelscale.serving.step import ELEMENTWISE, Call, Part, Split, Step
 from kernelscale.tables import BUNDLED

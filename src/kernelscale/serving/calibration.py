@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kernelscale.dtypes import precision
 from kernelscale.kernels.base import Array
 from kernelscale.serving.setup import open_setup
 from kernelscale.serving.steady import Constants, steady_state
@@ -21,10 +22,15 @@ _SMALL_ERROR = 0.05  # beyond this, an error counts by its size and not by its s
 
 
 def time_runs(runs: pd.DataFrame, *, tables: bool = True, **options: Any) -> pd.DataFrame:
-    """Add each run's `Setup.steps`. Without `tables`, every kernel runs at the GPU's peak rates."""
+    """Add each run's `Setup.steps`. Without `tables`, every kernel runs at the GPU's peak rates.
+
+    Runs with quantised weights are given an FP8 cache, which most of their launch scripts turn on.
+    """
     parts = []
     for (model, gpu, framework, dtype), rows in runs.groupby(["model", "gpu", "framework", "dtype"]):
-        setup = open_setup(str(model), str(gpu), str(framework), dtype=str(dtype), **options)
+        cache = "fp8" if precision(str(dtype)).stored_bytes < 2 else None
+        chosen: dict[str, Any] = {"dtype": dtype, "kv_dtype": cache} | options
+        setup = open_setup(str(model), str(gpu), str(framework), **chosen)
         if not tables:
             setup = replace(setup, stack=replace(setup.stack, tables={}))
         parts.append(setup.steps(rows.assign(gpus=rows.tp * rows.dp)))

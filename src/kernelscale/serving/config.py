@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import PathLike, read_bytes
 from kernelscale.serving.architecture import Model
+from kernelscale.serving.checkpoint import read_precision
 from kernelscale.tables.collection import data_folder, has_collection
 
 ModelSource = Model | Mapping[str, Any] | PathLike
@@ -50,6 +52,7 @@ def read_model(source: ModelSource) -> Model:
     """
     if isinstance(source, Model):
         return source
+    side = None
     if isinstance(source, Mapping):
         config, name, where = _Config(source), "the model", "this config"
     else:
@@ -58,12 +61,18 @@ def read_model(source: ModelSource) -> Model:
         stem = re.sub(r"_?config$", "", path.stem)
         name = stem.rpartition("--")[2] or path.resolve().parent.name
         beside = path.with_name(path.name.replace("config.json", "hf_quant_config.json"))
-        if beside != path and beside.is_file():
-            config["quantization_config"] = _read_json(beside).get("quantization")
+        if beside != path and beside.is_file() and not config.get("quantization_config"):
+            side = _read_json(beside)
     try:
-        return _describe(config, name)
+        return _with_precision(_describe(config, name), config, side)
     except KernelscaleError as error:
         raise KernelscaleError(f"Cannot use {where}: {error}") from None
+
+
+def _with_precision(model: Model, config: Mapping[str, Any], side: Mapping[str, Any] | None) -> Model:
+    precision = read_precision(config, side)
+    is_mixed = len(model.weights_by_dtype(precision)) > 1
+    return replace(model, dtype=precision.dense, precision=precision, is_mixed=is_mixed)
 
 
 def find_config(source: PathLike) -> Path:
@@ -110,7 +119,7 @@ def _describe(c: _Config, name: str) -> Model:
             "For sequences shorter than the window, set it to null."
         )
     hidden, heads = c.whole("hidden_size"), c.whole("num_attention_heads")
-    fields: dict[str, Any] = _count_layers(c, kind) | _precision(c.get("quantization_config"))
+    fields: dict[str, Any] = _count_layers(c, kind)
     fields |= {
         "kv_heads": c.whole("num_key_value_heads", default=heads),
         "head_dim": c.whole("head_dim", "attention_head_dim", default=max(hidden // heads, 1)),
@@ -128,6 +137,7 @@ def _describe(c: _Config, name: str) -> Model:
         fields["mlp_width"] = c.whole("intermediate_size")
     return Model(
         name=name,
+        dtype="bfloat16",
         model_type=kind,
         hidden=hidden,
         heads=heads,
@@ -189,15 +199,3 @@ def _mamba(c: _Config) -> dict[str, Any]:
     }  # fmt: skip
     state_bytes = 4 if c.get("mamba_ssm_cache_dtype") == "float32" else 2
     return {field: c.whole(key) for field, key in keys.items()} | {"state_bytes": state_bytes}
-
-
-def _precision(scheme: Any) -> dict[str, Any]:
-    """An unfamiliar scheme keeps its name, and is refused later unless the user names a dtype."""
-    if not isinstance(scheme, dict) or not scheme:
-        return {"dtype": "bfloat16"}
-    method = str(scheme.get("quant_algo") or scheme.get("quant_method")).lower()
-    spared = str([scheme.get(key) for key in ("exclude_modules", "ignore", "modules_to_not_convert")])
-    return {
-        "dtype": "fp8_block" if method == "fp8" and scheme.get("weight_block_size") else method,
-        "is_mixed": re.search(r"_proj|self_attn\W*['*]|experts", spared) is not None,
-    }

@@ -10,9 +10,10 @@ from kernelscale.errors import KernelscaleError
 from kernelscale.serving.bundled import plain_shape
 from kernelscale.serving.candidates import one_value
 from kernelscale.serving.config import ModelSource
+from kernelscale.serving.frameworks import precision_notes
 from kernelscale.serving.setup import Setup, open_setup
 from kernelscale.serving.steady import SEPARATE_PREFILL, choose_constants
-from kernelscale.serving.step import ELEMENTWISE, Part, Step
+from kernelscale.serving.step import ELEMENTWISE, Part, Split, Step
 from kernelscale.serving.sweep import evaluate, possible
 from kernelscale.serving.timing import Timed
 
@@ -29,9 +30,11 @@ class Serving:
         tokens_per_s_per_gpu: Output tokens.
         prefill_ms: The kernel time of one prompt on an idle server.
         decode_step_ms: The kernel time of one step that only decodes, halfway through the output.
-        fits: Whether the weights and the whole batch's cache fit. If not, `reason` says why. Requests
-            beyond `max_batch` queue, which shows in `ttft_ms`; if not even one fits, the times are NaN.
-        weights_gib: The weights on one GPU. They and `cache_gib` must fit in `usable_gib`.
+        fits: Whether the framework starts this split, and holds the whole batch's cache. If not, `reason`
+            says why. Requests beyond `max_batch` queue, which shows in `ttft_ms`; if not even one fits, the
+            times are NaN.
+        weights_gib: The weights on one GPU. They and `cache_gib` must fit in `usable_gib`, which is what the
+            framework leaves after activations and buffers.
         settings: What was asked, with the defaults filled in.
         notes: What was assumed or is unchecked.
         operations: `prefill_ms` and `decode_step_ms` by operation, each with its `basis` and `table`. The
@@ -91,9 +94,11 @@ def estimate_serving(
         dp: Groups of `tp` GPUs that run attention for their own requests and share the experts.
         constants: Values in place of the framework's calibrated `Constants`, such as `{"burst_share": 1}`.
         **options: `version` of the framework (the newest). `dtype` of the weights (the checkpoint's),
-            `moe_dtype` of the routed experts (the same), and `kv_dtype` (FP8 with quantised weights).
-            `chunk_tokens`, the most prompt tokens in a step (8,192). `memory_share`, the part of memory for
-            weights and cache (0.9); the rest is for activations, graphs and buffers.
+            `moe_dtype` of the routed experts (the same), and `kv_dtype` (16 bits, unless the checkpoint
+            declares FP8). `chunk_tokens`, the most prompt tokens in a step (8,192).
+            `gpu_memory_utilization`, with the meaning and default of vLLM's option, SGLang's
+            `mem_fraction_static` or TensorRT-LLM's `free_gpu_memory_fraction`. Or else `memory_share`, a
+            plain part of the GPU's nominal memory for weights and cache.
     """
     setup = open_setup(model, gpu, framework, **options)
     chosen = choose_constants(setup.stack.framework, constants or {})
@@ -110,17 +115,18 @@ def estimate_serving(
     decode = setup.time(rows, Step((decoding,)))
     operations = pd.DataFrame([*_describe("prefill", prefill, chunks), *_describe("decode", decode, 1)])
     stack, dtypes = setup.stack, setup.dtypes
+    split = Split(asked["tp"], asked["ep"], asked["dp"])
     settings = {
         "model": setup.model.name, "gpu": stack.device.name, "framework": stack.framework,
         "version": stack.version, "dtype": dtypes.dense, "moe_dtype": dtypes.experts,
         "kv_dtype": dtypes.cache, **asked, "chunk_tokens": setup.chunk_tokens,
-        "memory_share": setup.memory_share, **chosen._asdict(),
+        **setup.budget.settings(split), **chosen._asdict(),
     }  # fmt: skip
     return Serving(
         **found,
         prefill_ms=float(operations.total_ms[operations.phase == "prefill"].sum()),
         settings=settings,
-        notes=tuple(dict.fromkeys(_notes(setup, prefill + decode, asked["isl"] + asked["osl"]))),
+        notes=tuple(dict.fromkeys(_notes(setup, split, prefill + decode, asked["isl"] + asked["osl"]))),
         operations=operations,
     )
 
@@ -140,7 +146,7 @@ def _describe(phase: str, timed: list[Timed], steps: int) -> Iterator[dict[str, 
         }
 
 
-def _notes(setup: Setup, timed: list[Timed], tokens: int) -> Iterator[str]:
+def _notes(setup: Setup, split: Split, timed: list[Timed], tokens: int) -> Iterator[str]:
     model = setup.model
     yield from (one.source.stand_in for one in timed if one.source and one.source.stand_in)
     for source in (one.source for one in timed if one.source and one.source.fused_ms):
@@ -158,7 +164,7 @@ def _notes(setup: Setup, timed: list[Timed], tokens: int) -> Iterator[str]:
         yield "No serving run of a Mamba2 hybrid was available, so the intervals come from other models."
     if model.is_latent:
         yield "The intervals come from models without latent attention; the book scores DeepSeek-V3 apart."
-    if model.is_mixed:
-        yield "The checkpoint leaves some layers unquantised. Here dtype covers all but the head and routers."
+    yield from precision_notes(model, setup.dtypes, setup.stack.device)
+    yield from setup.budget.notes(split)
     if tokens > model.max_tokens:
         yield f"isl + osl is {tokens:,}, past the {model.max_tokens:,} positions in the model's config."

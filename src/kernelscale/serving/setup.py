@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale.checks import as_number, check_whole
+from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError
 from kernelscale.serving.architecture import Model
 from kernelscale.serving.candidates import LARGEST
 from kernelscale.serving.config import ModelSource, read_model
-from kernelscale.serving.dtypes import Dtypes, choose_dtypes
+from kernelscale.serving.frameworks import FRAMEWORKS, as_run
 from kernelscale.serving.layers import Deployment
-from kernelscale.serving.memory import request_gib, weights_gib
+from kernelscale.serving.memory import Memory, weights_gib
+from kernelscale.serving.precision import Dtypes, choose_dtypes
 from kernelscale.serving.shapes import step_calls
 from kernelscale.serving.stack import Stack, open_stack
 from kernelscale.serving.steady import SEPARATE_PREFILL
@@ -29,7 +30,7 @@ class Setup:
     stack: Stack
     dtypes: Dtypes
     chunk_tokens: int
-    memory_share: float
+    budget: Memory
 
     def time(self, rows: pd.DataFrame, step: Step) -> list[Timed]:
         """Every call of one step for each row."""
@@ -39,13 +40,16 @@ class Setup:
 
     def memory(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Add one GPU's memory, the most requests that fit at full length, and how many are `running`."""
-        split, usable = _split(rows), self.memory_share * self.stack.device.memory_gib
+        split, tokens = _split(rows), (rows.isl + rows.osl).to_numpy()
+        usable = self.budget.usable_gib(split)
         weights = weights_gib(self.model, split, self.dtypes)
-        request = request_gib(self.model, split, self.dtypes, (rows.isl + rows.osl).to_numpy())
-        most = np.floor(np.maximum(usable - weights, 0) / np.maximum(request, 1e-9)).astype(int) * split.dp
+        request = self.budget.request_gib(split, tokens)
+        passing = self.budget.prefill_gib(split, tokens)
+        room = np.maximum(usable - weights - passing, 0)
+        most = np.floor(room / np.maximum(request, 1e-9)).astype(int) * split.dp
         return rows.assign(
             weights_gib=weights,
-            cache_gib=request * -(-rows.batch // split.dp),
+            cache_gib=passing + request * -(-rows.batch // split.dp),
             usable_gib=usable,
             max_batch=most,
             # Where nothing fits, the steps are still timed, as if memory were no object.
@@ -72,7 +76,7 @@ class Setup:
 def open_setup(
     model: ModelSource, gpu: str, framework: str, *, version: str | None = None, dtype: str | None = None,
     moe_dtype: str | None = None, kv_dtype: str | None = None, chunk_tokens: int = 8192,
-    memory_share: float = 0.9, **unknown: Any,
+    gpu_memory_utilization: float | None = None, memory_share: float | None = None, **unknown: Any,
 ) -> Setup:  # fmt: skip
     """Check and look up the options that `estimate_serving` describes."""
     for name in unknown:
@@ -80,11 +84,14 @@ def open_setup(
             f"There is no option {name!r}. Choose from: batch, isl, osl, tp, ep, dp, constants, "
             f"{', '.join(open_setup.__kwdefaults__ or ())}."
         )
-    model, share = read_model(model), as_number("memory_share", memory_share)
-    if not 0 < share <= 1:
-        raise KernelscaleError(f"memory_share={memory_share} is no share. Use a number above 0, up to 1.")
-    dtypes, stack = choose_dtypes(model, dtype, moe_dtype, kv_dtype), open_stack(gpu, framework, version)
-    return Setup(model, stack, dtypes, check_whole("chunk_tokens", chunk_tokens, most=LARGEST), share)
+    model = read_model(model)
+    dtypes = choose_dtypes(model, dtype, moe_dtype, kv_dtype)
+    stack = open_stack(gpu, framework, version)
+    habits = FRAMEWORKS[stack.framework]
+    dtypes = as_run(dtypes, model, habits, stack.device, is_named=moe_dtype not in (None, "auto"))
+    chunk_tokens = check_whole("chunk_tokens", chunk_tokens, most=LARGEST)
+    budget = Memory(model, dtypes, habits, stack.device, chunk_tokens, gpu_memory_utilization, memory_share)
+    return Setup(model, stack, dtypes, chunk_tokens, budget)
 
 
 def _split(rows: pd.DataFrame) -> Split:

@@ -10,26 +10,33 @@ import pandas as pd
 
 from kernelscale.cache import find_fit
 from kernelscale.devices import Device, find_device
-from kernelscale.dtypes import canonical
+from kernelscale.dtypes import canonical, precision
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.estimator import Estimator
 from kernelscale.labels import alike
-from kernelscale.serving.dtypes import WIDE
+from kernelscale.serving.precision import WIDE, stand_in
 from kernelscale.tables import read_table
 from kernelscale.tables.collection import data_folder, entries
 
 _NEEDED = {"gemm", "prefill_attention", "decode_attention"}
 # In a CUDA graph the smallest product takes 2 to 13 µs. A table that never gets below this timed the host.
 _EAGER_MS = 0.04
+_WEIGHT_COLUMNS = ("gemm_dtype", "moe_dtype", "gemm_type")
+# On A100, large GEMMs with 4-bit and 8-bit weights take 0.36 and 0.55 of the 16-bit time at a few tokens.
+_UNPACKING_SHARE = 0.1
 
 
 class Source(NamedTuple):
-    """An estimator, what to take off each of its answers, and what a reader should know about it."""
+    """An estimator, what to take off each of its answers, and what a reader should know about it.
+
+    Where rows of another format stand in, `read_share` scales the part of their time that reads memory.
+    """
 
     estimator: Estimator
     table: str
     fused_ms: float = 0.0
     stand_in: str = ""
+    read_share: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +58,7 @@ class Stack:
     def source(self, family: str, shape: Mapping[str, Any]) -> Source | None:
         """Fit just the rows with this shape's labels. None if the stack did not time the kernel.
 
-        A kernel that was timed, but not in the precision asked for, is refused.
+        For a format of weights that was not timed, the nearest stands in. Another missing label is refused.
         """
         only = {c: value for c, value in shape.items() if isinstance(value, str) or c == "head_dim"}
         key = family, *only.items()
@@ -68,6 +75,8 @@ class Stack:
             present = rows[column].unique().tolist() if column in rows else []
             if same := alike(value, present):
                 rows, kept[column] = rows[rows[column].isin(same)], same[0]
+            elif column in _WEIGHT_COLUMNS and (nearest := stand_in(str(value), present)):
+                return self._borrow(family, only, column, nearest)
             elif column == "kernel_source":
                 return None
             elif present and column not in ("head_dim", "window_size"):  # other sizes can be transferred from
@@ -89,6 +98,17 @@ class Stack:
             # The benchmark quantises the input in kernels of its own; a server fuses them with others.
             fused_ms = max(floor_ms - floors_ms.get(canonical(WIDE), floor_ms), 0)
         return Source(find_fit(table, calibrate=False, **kept).estimator, table, fused_ms)
+
+    def _borrow(self, family: str, only: dict[str, Any], column: str, nearest: str) -> Source | None:
+        why = f"{self.tables[family]} has no {only[column]} rows, so its {nearest} rows stand in."
+        share = precision(only[column]).stored_bytes / precision(nearest).stored_bytes
+        if share < 1 and column != "gemm_type":  # a whole module also reads its cache
+            share += _UNPACKING_SHARE
+            why += f" The part of their time that reads memory is scaled by {share:g}."
+        else:
+            share = 1
+        source = self.source(family, only | {column: nearest})
+        return source and source._replace(stand_in=f"{why} {source.stand_in}".strip(), read_share=share)
 
 
 def open_stack(gpu: str, framework: str, version: str | None = None) -> Stack:

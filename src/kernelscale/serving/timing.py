@@ -10,7 +10,7 @@ from kernelscale.devices import Device
 from kernelscale.estimator import Estimator
 from kernelscale.kernels import Shape, find_family
 from kernelscale.kernels.base import Array, Number
-from kernelscale.serving.dtypes import WIDE
+from kernelscale.serving.precision import WIDE
 from kernelscale.serving.stack import Source, Stack
 from kernelscale.serving.step import ELEMENTWISE, Call
 
@@ -39,6 +39,8 @@ def time_call(stack: Stack, call: Call, steps: int) -> Timed:
         latency_ms[made] = analytic_ms(stack.device, call.family, shape)
     else:
         found_ms, basis[made] = fastest(source.estimator, pd.DataFrame(shape))
+        if source.read_share < 1:
+            found_ms = found_ms * (1 - (1 - source.read_share) * _memory_share(source.estimator, shape))
         latency_ms[made] = np.maximum(found_ms - source.fused_ms, LAUNCH_MS)
         if source.stand_in:
             basis[made] = "transferred"
@@ -62,6 +64,12 @@ def fastest(estimator: Estimator, shapes: pd.DataFrame) -> tuple[Array, Array]:
     )
     rows = np.arange(len(shapes))
     return latency_ms[best, rows], np.array(BASES, object)[basis[best, rows]]
+
+
+def _memory_share(estimator: Estimator, shape: dict[str, Any]) -> Array:
+    """The part of the time that follows the bytes, in the kernel with the most measurements."""
+    kernel = max(estimator.kernels, key=lambda kernel: len(kernel.support.size))
+    return estimator.details(pd.DataFrame(shape | dict(kernel.layout.labels))).memory_share.to_numpy()
 
 
 def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:

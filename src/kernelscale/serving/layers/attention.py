@@ -8,8 +8,8 @@ import numpy as np
 
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import Number
-from kernelscale.serving.dtypes import WIDE, Dtypes
 from kernelscale.serving.layers.base import Deployment, Division, Layer, Matrix, sliced, sliced_or_copied
+from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import Call, Split, Step
 
 

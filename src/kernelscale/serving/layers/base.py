@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from kernelscale.kernels.base import Number
-from kernelscale.serving.dtypes import WIDE, Dtypes
+from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import Call, Split, Step
 
 

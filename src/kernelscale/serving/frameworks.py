@@ -1,0 +1,144 @@
+"""What differs between frameworks, and what follows from it: the formats that run and the splits that start.
+
+The facts are from the sources of vLLM 0.24.0, SGLang 0.5.14 and TensorRT-LLM, with default settings.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from kernelscale.devices import Device
+from kernelscale.dtypes import precision
+from kernelscale.errors import KernelscaleError
+from kernelscale.serving.architecture import Model
+from kernelscale.serving.precision import WIDE, Dtypes
+from kernelscale.serving.step import Split
+
+EVERY_TYPE = ("",)  # model types are matched by their start
+
+
+class Framework(NamedTuple):
+    """One framework's habits.
+
+    Attributes:
+        memory_option: Its own name for `gpu_memory_utilization`.
+        utilization: That option's default; None if it follows from the GPU and the split.
+        share_holds: What must fit in that share. "everything": weights, activations, buffers and cache.
+            "weights and cache": activations take the rest. "cache": it is a share of what the others leave.
+        pads_layers: Whether layers of all kinds share one pool of equal pages, in groups of equal size.
+        window_types: The model types whose windowed layers give back the tokens that left the window.
+        window_pool: Their pool has this many places for each place in a full layer, whatever the window.
+        state_keys: The keys of a config in which it looks for the dtype of a recurrent state.
+        float32_state_types: The model types whose state has 32 bits where those keys say nothing.
+        widens_weights: Whether it runs a format that the GPU lacks, in 16-bit arithmetic.
+        mxfp4_on_fp4_gpus: How it runs a checkpoint's MXFP4 on a GPU with 4-bit arithmetic.
+        whole_block_roles: The matrices whose slices must be whole FP8 blocks.
+        all_or_one: The setting of a split that must be 1 or the number of GPUs, if there is one.
+    """
+
+    title: str
+    memory_option: str
+    utilization: float | None
+    share_holds: Literal["everything", "weights and cache", "cache"]
+    pads_layers: bool = False
+    window_types: tuple[str, ...] = EVERY_TYPE
+    window_pool: float = 0
+    state_keys: tuple[str, ...] = ()
+    float32_state_types: tuple[str, ...] = ()
+    widens_weights: bool = True
+    mxfp4_on_fp4_gpus: str = "w4a8_mxfp4_mxfp8"
+    whole_block_roles: tuple[str, ...] = ("dense", "experts")
+    all_or_one: Literal["ep", "dp"] | None = None
+
+
+FRAMEWORKS = {
+    "vllm": Framework(
+        title="vLLM",
+        memory_option="--gpu-memory-utilization",
+        utilization=0.92,
+        share_holds="everything",
+        pads_layers=True,
+        state_keys=("mamba_ssm_cache_dtype", "mamba_ssm_dtype"),
+        float32_state_types=("nemotron_h",),
+        mxfp4_on_fp4_gpus="w4a16_mxfp4",
+        all_or_one="ep",
+    ),
+    "sglang": Framework(
+        title="SGLang",
+        memory_option="--mem-fraction-static",
+        utilization=None,
+        share_holds="weights and cache",
+        window_types=("gemma4", "gpt_oss", "llama4", "mimo_v2", "step3p"),
+        window_pool=0.8,
+        state_keys=("mamba_ssm_dtype",),
+        float32_state_types=EVERY_TYPE,
+    ),
+    "trtllm": Framework(
+        title="TensorRT-LLM",
+        memory_option="free_gpu_memory_fraction",
+        utilization=0.9,
+        share_holds="cache",
+        state_keys=("mamba_ssm_cache_dtype",),
+        widens_weights=False,
+        whole_block_roles=("experts",),
+        all_or_one="dp",
+    ),
+}
+_WIDENED = {
+    "fp8": "w8a16_fp8", "fp8_block": "w8a16_fp8", "mxfp8": "w8a16_fp8", "nvfp4": "w4a16_nvfp4",
+    "w4afp8": "int4_wo",
+}  # fmt: skip
+
+
+def as_run(dtypes: Dtypes, model: Model, framework: Framework, device: Device, is_named: bool) -> Dtypes:
+    """The precisions as this framework runs them on this GPU. If `is_named`, the user chose the experts'."""
+    changes = {}
+    for dtype in dtypes.formats:
+        if dtype in _WIDENED and precision(dtype).math_bits < device.float_bits:
+            if not framework.widens_weights:
+                raise KernelscaleError(
+                    f"{framework.title} cannot run {dtype!r} on {device.name}, which has no arithmetic in "
+                    f"that format. Use a newer GPU, vLLM or SGLang, or dtype={WIDE!r}."
+                )
+            changes[dtype] = _WIDENED[dtype]
+    if device.float_bits > 4:
+        changes["w4a8_mxfp4_mxfp8"] = "w4a16_mxfp4"
+    elif not is_named:
+        changes["w4a16_mxfp4"] = framework.mxfp4_on_fp4_gpus
+    declared = dict(dtypes.declared_states)
+    default = "float32" if model.model_type.startswith(framework.float32_state_types) else WIDE
+    state = next((declared[key] for key in framework.state_keys if key in declared), default)
+    return dtypes.with_formats(changes)._replace(state=state)
+
+
+def precision_notes(model: Model, dtypes: Dtypes, device: Device) -> Iterator[str]:
+    """What ran, where one dtype does not say it all."""
+    weights = model.weights_by_dtype(dtypes)
+    if len(weights) > 1:
+        shares = [f"{count / weights.total():.1%} {dtype}" for dtype, count in weights.most_common()]
+        yield f"Apart from the embedding, the output head and routers, the weights are {', '.join(shares)}."
+    elif model.is_mixed:
+        yield "The checkpoint mixes precisions. Here dtype covers all but the embedding, head and routers."
+    for dtype in ("w8a16_fp8", "w4a16_nvfp4"):
+        if dtype in weights:
+            yield f"On {device.name}, {dtype} keeps the weights narrow and does the arithmetic in 16 bits."
+
+
+def refusal(framework: Framework, model: Model, split: Split, dtypes: Dtypes) -> str:
+    """Why this framework would not start a split that the kernels could run; empty if it would."""
+    name = framework.all_or_one
+    if name and getattr(split, name) not in (1, split.gpus):
+        return (
+            f"{framework.title} does not start with {name}={getattr(split, name)} on {split.gpus} GPUs: "
+            f"it has only {name}=1 and {name}={split.gpus}. Use one of those."
+        )
+    for _, layer in model.groups(dtypes):
+        for part, whole in zip(layer.matrices(split), layer.matrices(Split()), strict=True):
+            has_blocks = part.role in framework.whole_block_roles and layer.dtype(part, dtypes) == "fp8_block"
+            if has_blocks and part.k < whole.k and part.k % dtypes.block:
+                way_out = "a larger ep" if part.role == "experts" else "a smaller tp"
+                return (
+                    f"{framework.title} does not start: block FP8 needs slices that are multiples of "
+                    f"{dtypes.block}, and this split cuts the {whole.k:,} inputs of {part.name!r} "
+                    f"into {part.k:,}. Use {way_out}."
+                )
+    return ""

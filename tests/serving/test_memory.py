@@ -1,0 +1,210 @@
+"""Memory and splits as the frameworks count them. Logged values are from llm-d-planner: vLLM on H100."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import kernelscale as ks
+from kernelscale.devices import DEVICES, Device, find_device
+from kernelscale.serving.frameworks import FRAMEWORKS, as_run, refusal
+from kernelscale.serving.memory import GIB, Memory, weights_gib
+from kernelscale.serving.precision import choose_dtypes
+from kernelscale.serving.setup import open_setup
+from kernelscale.serving.steady import Constants
+from kernelscale.serving.step import Split
+from kernelscale.serving.sweep import evaluate, possible
+
+LLAMA_70B = {
+    "model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672,
+    "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256,
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"},
+}  # fmt: skip
+QWEN_72B = LLAMA_70B | {
+    "model_type": "qwen2", "intermediate_size": 29568, "vocab_size": 152064, "quantization_config": None,
+}  # fmt: skip
+NEMOTRON_H_56B = {
+    "model_type": "nemotron_h", "hybrid_override_pattern": "M-" * 54 + "*" * 10, "hidden_size": 8192,
+    "intermediate_size": 32768, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128,
+    "vocab_size": 131072, "mamba_num_heads": 256, "mamba_head_dim": 64, "ssm_state_size": 256, "n_groups": 8,
+    "conv_kernel": 4, "chunk_size": 256,
+}  # fmt: skip
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+ON = {"gpu": "h100_sxm", "framework": "vllm"}
+
+
+def server(config, framework="vllm", gpu="h100_sxm", **options):
+    model, habits, device = ks.read_model(config), FRAMEWORKS[framework], find_device(gpu)
+    return Memory(
+        model, as_run(choose_dtypes(model), model, habits, device, False), habits, device, **options
+    )
+
+
+def weights(memory, *split):
+    return weights_gib(memory.model, Split(*split), memory.dtypes)
+
+
+def room(memory, tokens, tp=1):
+    return (memory.usable_gib(Split(tp)) - weights(memory, tp)) / memory.request_gib(Split(tp), tokens)
+
+
+@pytest.mark.parametrize(("config", "requests"), [(LLAMA_70B, 29.8), (QWEN_72B, 2.4)])
+def test_the_room_is_what_vllm_logged(config, requests):
+    assert room(server(config, gpu_memory_utilization=0.95), 8192, tp=2) == pytest.approx(requests, rel=0.05)
+
+
+def test_the_weights_are_what_vllm_logged(dense):
+    assert weights(server(LLAMA_70B), 2) == pytest.approx(33.88, rel=0.005)
+    memory = server(dense)
+    assert 4 * weights(memory, 4) * GIB == 2 * memory.model.parameters
+
+
+def test_layers_left_in_16_bits_weigh_what_they_do(latent):
+    """Kimi-K2.5 in NVFP4 on four GPUs. AIConfigurator's issue 1396 reports about 152 GiB on each."""
+    scheme = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.*.self_attn*"]}
+    sizes = {"num_attention_heads": 64, "vocab_size": 163840, "n_routed_experts": 384}
+    kimi = latent | sizes | {"first_k_dense_replace": 1, "quantization_config": scheme}
+    assert weights(server(kimi, gpu="b200_sxm"), 1, 4, 4) == pytest.approx(152, rel=0.02)
+
+
+def test_the_cache_by_hand(dense, latent, hybrid):
+    def cache_bytes(config, tp, tokens):
+        return server(config, "trtllm").request_gib(Split(tp), tokens) * GIB
+
+    assert [cache_bytes(dense, tp, 1) for tp in (1, 8, 16)] == [128 * 1024, 16 * 1024, 16 * 1024]
+    assert cache_bytes(latent, 1, 1) == cache_bytes(latent, 8, 1) == 61 * 576 * 2
+    assert cache_bytes(hybrid, 1, 0) == 3 * 2 * (64 * 64 * 128 + 3 * (4096 + 2048))
+
+
+def test_each_framework_takes_its_share_of_something_else(dense):
+    one, servers = Split(), {name: server(dense, name, gpu_memory_utilization=0.5) for name in FRAMEWORKS}
+    vllm = servers["vllm"]
+    left = 79.19 - weights(vllm) - vllm.activations_gib(one) - vllm.buffers_gib(one)
+    cache = {name: memory.usable_gib(one) - weights(memory) for name, memory in servers.items()}
+    expected = {"vllm": left - 79.19 / 2, "sglang": (79.19 - 0.25) / 2 - weights(vllm), "trtllm": left / 2}
+    assert cache == pytest.approx(expected)
+    for name in FRAMEWORKS:
+        assert server(dense, name, gpu_memory_utilization=1).usable_gib(one) <= left + weights(vllm) + 1e-9
+
+
+def test_the_default_share_is_the_frameworks_own(dense):
+    shares = {name: server(dense, name).settings(Split())["gpu_memory_utilization"] for name in FRAMEWORKS}
+    held_mib = 512 + 1.5 * 8192 + 2 * 256 + 128 + 58 * 8
+    assert shares == {"vllm": 0.92, "sglang": round(1 - held_mib / 1024 / 79.19, 3), "trtllm": 0.9}
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_memory_share_is_a_plain_part_of_the_nominal_size(dense, framework):
+    assert server(dense, framework, memory_share=0.9).usable_gib(Split(4)) == 72
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu_memory_utilization": 0.9, "memory_share": 0.9}, "Give only one"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization=90 is no share"),
+        ({"gpu_memory_utilization": 0}, "gpu_memory_utilization=0 is no share"),
+        ({"gpu_memory_utilization": "most"}, "gpu_memory_utilization"),
+    ],
+)
+def test_a_bad_share_is_refused(dense, options, message):
+    with pytest.raises(ks.KernelscaleError, match=message):
+        server(dense, **options)
+
+
+@pytest.mark.parametrize(
+    ("keys", "states"),
+    [
+        ({}, "float32 float32 bfloat16"),
+        ({"mamba_ssm_cache_dtype": "float32"}, "float32 float32 float32"),
+        ({"mamba_ssm_cache_dtype": "float16"}, "float16 float32 float16"),
+        ({"mamba_ssm_dtype": "float32"}, "float32 float32 bfloat16"),
+    ],
+)
+def test_each_framework_chooses_the_dtype_of_a_state(hybrid, keys, states):
+    assert [server(hybrid | keys, name).dtypes.state for name in FRAMEWORKS] == states.split()
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+def test_a_32_bit_state_halves_the_room(framework):
+    """With a 16-bit state and nothing held back, there would be room for 43."""
+    assert 18 < room(server(NEMOTRON_H_56B, framework, "h200_sxm"), 2048) < 26
+
+
+def test_vllm_keeps_states_and_tokens_in_equal_pages():
+    """Its 54 Mamba2 layers are padded to six groups of ten, and a page of tokens is as large as a state."""
+    page_gib = (4 * 256 * 64 * 256 + 2 * 3 * (16384 + 4096)) / GIB
+    request_gib = server(NEMOTRON_H_56B).request_gib(Split(), np.array([10, 4000, 5000]))
+    assert request_gib / page_gib == pytest.approx([70, 70, 80], rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("framework", "model_type", "kept", "passing"),
+    [("vllm", "gpt_oss", 128, 8192), ("sglang", "gpt_oss", 16000, 4000), ("sglang", "gemma2", 20000, 0)],
+)
+def test_windows_count_as_they_are_kept(dense, framework, model_type, kept, passing):
+    model = ks.read_model(dense)
+    windowed = [
+        replace(layer, window=128) if layer.kind == "attention" else layer for layer in model.all_layers
+    ]
+    layers = (*windowed[:16], *model.all_layers[16:])
+    count = sum(layer.window is not None for layer in layers)
+    memory = server(replace(model, model_type=model_type, all_layers=layers), framework)
+    assert memory.request_gib(Split(), 20000) * GIB == 4096 * ((32 - count) * 20000 + count * kept)
+    assert memory.prefill_gib(Split(), 20000) * GIB == 4096 * count * passing
+
+
+@pytest.mark.parametrize(
+    ("framework", "split", "words"),
+    [
+        *((name, (8, 1, 1), "multiples of 128.*1,536.*192") for name in FRAMEWORKS),
+        *((name, split, "^$") for name in FRAMEWORKS for split in [(4, 1, 1), (8, 8, 1), (1, 8, 8)]),
+        ("vllm", (8, 2, 1), "only ep=1 and ep=8"),
+        ("sglang", (8, 2, 1), "^$"),
+        ("trtllm", (8, 2, 1), "^$"),
+        ("trtllm", (2, 8, 4), "only dp=1 and dp=8"),
+    ],
+)
+def test_splits_that_a_framework_refuses(sparse, framework, split, words):
+    memory = server(sparse | BLOCK_FP8, framework)
+    assert re.search(words, refusal(memory.framework, memory.model, Split(*split), memory.dtypes))
+
+
+def test_only_block_fp8_needs_whole_blocks(sparse):
+    for config, is_refused in [(sparse, False), (QWEN_72B, False), (QWEN_72B | BLOCK_FP8, True)]:
+        memory = server(config)
+        assert bool(refusal(memory.framework, memory.model, Split(8), memory.dtypes)) == is_refused
+
+
+@pytest.mark.usefixtures("collection")
+def test_a_server_that_would_not_start_does_not_fit():
+    """At 0.9 the weights fit, and one request does not."""
+    setup = open_setup(LLAMA_70B, **ON, gpu_memory_utilization=0.9)
+    (row,) = without_tables(setup, tp=1, ep=1, isl=15000, osl=1000).itertuples()
+    assert (row.feasible, row.max_batch) == (False, 0)
+    assert row.reason.startswith("vLLM does not start")
+    assert row.weights_gib < row.usable_gib
+
+
+@pytest.mark.usefixtures("collection")
+def test_a_refused_split_keeps_its_times(sparse):
+    rows = without_tables(open_setup(sparse | BLOCK_FP8, **ON), tp=8, ep=[1, 2, 8], isl=1024, osl=128)
+    assert rows.feasible.tolist() == [False, False, True]
+    assert (rows.tpot_ms > 0).all()
+    assert "multiples of 128" in rows.reason[0]
+    assert "only ep=1 and ep=8" in rows.reason[1]
+
+
+def without_tables(setup, **work):
+    """A sweep at the GPU's peak rates, which needs no fit."""
+    setup = replace(setup, stack=replace(setup.stack, tables={}))
+    return evaluate(setup, possible(setup, dp=1, batch=1, **work), Constants())
+
+
+def test_devices():
+    assert all(0.98 * one.memory_gib < one.total_gib <= one.memory_gib for one in DEVICES)
+    assert find_device("rtx_pro_6000_server").memory_tb_per_s == 1.597
+    racks = {one.name: (one.node_gpus, one.linked_gpus) for one in DEVICES if one.node_gpus != 8}
+    assert racks == {"gb200": (4, 72), "gb300": (4, 72)}
+    assert Device("own", "Own", 1, 2, 3, 4, 40, 50).total_gib == 40
