@@ -81,7 +81,7 @@ def test_a_borrowed_table_is_no_measurement(put, tmp_path):
 def test_incomplete_folders_unknown_kinds_and_second_formats_are_not_listed(put, tmp_path):
     put("z1/vllm/1.0/gemm_perf.txt", gemm(2))
     put("z1/vllm/1.0/gemm_perf.parquet", gemm(4))
-    put("z1/vllm/1.0/gdn_perf.txt", gemm())
+    put("z1/vllm/1.0/computescale_perf.txt", gemm())
     put("z1/vllm/2.0/gemm_perf.txt", gemm())
     put("z1/vllm/2.0/INCOMPLETE.txt", "")
     assert ks.catalogue(tmp_path)[["name", "rows"]].to_numpy().tolist() == [["z1/vllm/1.0/gemm", 4]]
@@ -146,7 +146,8 @@ def test_upstreams_code_is_never_run(put, tmp_path):
 @pytest.mark.filterwarnings("ignore::kernelscale.KernelscaleWarning")
 @pytest.mark.parametrize("family", module.KINDS.values())
 def test_every_family_of_the_collection_is_recognised_and_fits(family):
-    listed = [entry for entry in module.entries(gpu="h200_sxm") if entry.family == family]
+    gpu = "gb200" if family == "trtllm_alltoall" else "h200_sxm"
+    listed = [entry for entry in module.entries(gpu=gpu) if entry.family == family]
     table = ks.load(min(listed, key=lambda entry: entry.path.stat().st_size).name)
     labels = [column for column in FAMILIES[family].labels if column in table]
     kernel = max((rows for _, rows in table.groupby(labels)), key=len)

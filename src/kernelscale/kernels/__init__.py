@@ -3,10 +3,12 @@
 import pandas as pd
 
 from kernelscale.errors import KernelscaleError, choices
+from kernelscale.kernels.all_to_all import DEEPEP_LL, DEEPEP_NORMAL, MOE_A2A, TRTLLM_ALLTOALL
 from kernelscale.kernels.base import LAUNCH, Family, Rule, Shape, Term, Work, smooth_max, smooth_min
 from kernelscale.kernels.collectives import CUSTOM_ALLREDUCE, NCCL
 from kernelscale.kernels.declaration import check_declaration
 from kernelscale.kernels.decode_attention import DECODE_ATTENTION
+from kernelscale.kernels.delta_rule import GDN, KDA
 from kernelscale.kernels.frozen import FROZEN
 from kernelscale.kernels.gemm import GEMM
 from kernelscale.kernels.mamba2 import MAMBA2
@@ -32,6 +34,7 @@ _BUILT_IN = (
     MOE, MLA_DECODE, MLA_BMM, PREFILL_ATTENTION, MAMBA2, GEMM, DECODE_ATTENTION, CUSTOM_ALLREDUCE, NCCL,
     MLA_DECODE_KERNEL, MLA_PREFILL_KERNEL, MLA_DECODE_MODULE, MLA_PREFILL_MODULE,
     *SPARSE_MODULES, MHC_MODULE,
+    GDN, KDA, MOE_A2A, TRTLLM_ALLTOALL, DEEPEP_LL, DEEPEP_NORMAL,
 )  # fmt: skip
 FAMILIES: dict[str, Family] = {family.name: family for family in _BUILT_IN}
 _REVISIONS = {(family.name, family.revision): family for family in FROZEN}

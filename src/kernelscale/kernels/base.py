@@ -84,6 +84,8 @@ class Family:
         sweep: Given the labels, the columns whose sum is the size along a curve. By default `sizes[0]`.
         matches: Tells this family from another with the same columns.
         least_work: Work that no implementation can avoid, where `work` is only an expectation.
+        parts_us: Columns that add up to the latency, in microseconds. They stand in for a missing `latency`,
+            and show when a plain `latency` is in microseconds too.
         beyond_factor: The `beyond` hold-out trains up to the largest size divided by this.
         hints: For an ignored column that people expect to matter, what to do in its place.
         revision: Raise it when the counts, coordinates, load or columns change. A saved estimator records it,
@@ -112,6 +114,7 @@ class Family:
     sweep: Callable[[Shape], tuple[str, ...]] | None = None
     matches: Callable[[pd.DataFrame], bool] | None = None
     least_work: Callable[[Shape], Work] | None = None
+    parts_us: tuple[str, ...] = ()
     beyond_factor: int = 8
     hints: Mapping[str, str] = field(default_factory=dict)
     revision: int = 1

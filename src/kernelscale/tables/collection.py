@@ -4,8 +4,10 @@ A table's name is `gpu/framework/version/family`, or `gpu/framework/family` for 
 data files are read; none of upstream's code is imported.
 """
 
+import math
 import os
 import re
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -41,18 +43,29 @@ KINDS = {
     "dsv4_hca_generation_module": "hca_decode_module",
     "dsv4_hca_context_module": "hca_prefill_module",
     "mhc_module": "mhc_module",
+    "gdn": "gdn",
+    "kda": "kda",
+    "moe_a2a": "moe_a2a",
+    "trtllm_alltoall": "trtllm_alltoall",
+    "wideep_deepep_ll": "deepep_ll",
+    "wideep_deepep_normal": "deepep_normal",
 }
+_PACKAGES = ("aiconfigurator_core", "aisimulate_core")  # the extra, which the book was built on, goes first
 # Where the tables lie in a new or an old checkout, an unzipped wheel, and the folders inside these.
 _DATA_FOLDERS = (
     "aic-core/src/aiconfigurator_core/systems/data",
     "src/aiconfigurator/systems/data",
-    "aiconfigurator_core/systems/data",
+    *(f"{package}/systems/data" for package in _PACKAGES),
     "systems/data",
     "data",
     ".",
 )
 _LAYOUTS = ("*/*/*/*_perf.*", "*/*/*_perf.*")  # below a GPU: [group/]framework/version/file
 _FILE_NAME = re.compile(r"(\w+)_perf\.(?:parquet|txt|csv)(?:\.gz)?")
+# A stub is a trial run: a few dozen rows, where another version of the table has many times more.
+_STUB_ROWS = 100
+_STUB_FACTOR = 5
+_SURELY_FULL_BYTES = 100_000  # a larger file is not opened to count its rows
 WAY_OUT = (
     "Install the extra with pip install '.[upstream]' in a checkout of kernelscale, "
     f"or set {FOLDER_VARIABLE} to a copy of AIConfigurator's repository or wheel."
@@ -67,6 +80,7 @@ class Entry(NamedTuple):
     version: str
     family: str
     path: Path
+    is_stub: bool = False
 
     @property
     def name(self) -> str:
@@ -94,7 +108,7 @@ def data_folder(folder: PathLike | None = None) -> Path:
 
 
 def entries(folder: PathLike | None = None, gpu: str = "*") -> list[Entry]:
-    """Every table of a known family, oldest version first. A borrowed table has no file, so it is not one."""
+    """Every table of a known family: stubs, then versions from old to new. A borrowed table has no file."""
     data = data_folder(folder)
     by_name = {}
     # Where a table is there in two formats, Parquet sorts last and wins.
@@ -105,7 +119,10 @@ def entries(folder: PathLike | None = None, gpu: str = "*") -> list[Entry]:
             system, *_, framework, version, _ = path.relative_to(data).parts
             entry = Entry(system, framework, version, KINDS[kind[1]], path)
             by_name[entry.name] = entry
-    return sorted(by_name.values(), key=lambda e: (e.gpu, e.framework, version_order(e.version), e.family))
+    tables = _mark_stubs(list(by_name.values()))
+    return sorted(
+        tables, key=lambda e: (e.gpu, e.framework, not e.is_stub, version_order(e.version), e.family)
+    )
 
 
 def catalogue(folder: PathLike | None = None) -> pd.DataFrame:
@@ -166,9 +183,24 @@ def version_order(version: str) -> tuple[Version, str]:
 
 
 def _default_folder() -> PathLike | None:
-    package = find_spec("aiconfigurator_core")  # finds the package without running it
-    installed = next(iter(package.submodule_search_locations or []), None) if package else None
+    packages = filter(None, map(find_spec, _PACKAGES))  # finds them without running them
+    folders = [folder for package in packages for folder in package.submodule_search_locations or []]
+    installed = next((folder for folder in folders if Path(folder, "systems/data").is_dir()), None)
     return os.environ.get(FOLDER_VARIABLE) or installed
+
+
+def _mark_stubs(tables: list[Entry]) -> list[Entry]:
+    rows = [_count_rows(e.path) if e.path.stat().st_size < _SURELY_FULL_BYTES else math.inf for e in tables]
+    most: dict[tuple[str, str, str], float] = defaultdict(float)
+    for entry, count in zip(tables, rows, strict=True):
+        kind = entry.gpu, entry.framework, entry.family
+        most[kind] = max(most[kind], count)
+    return [
+        entry._replace(
+            is_stub=0 < count < min(_STUB_ROWS, most[entry.gpu, entry.framework, entry.family] / _STUB_FACTOR)
+        )
+        for entry, count in zip(tables, rows, strict=True)
+    ]
 
 
 def _borrowed(sibling: Entry, version: str) -> str:
@@ -185,6 +217,6 @@ def _count_rows(path: Path) -> int:
     try:
         if path.suffix == ".parquet":
             return int(pyarrow.parquet.read_metadata(path).num_rows)
-        return len(pd.read_csv(path, usecols=["latency"], dtype=str))
+        return len(pd.read_csv(path, usecols=lambda name: name.endswith(("latency", "_us")), dtype=str))
     except (OSError, ValueError):
         return 0

@@ -42,6 +42,9 @@ def type_columns(sheet: Sheet, families: Collection[Family], latencies: Collecti
             values = _numbers(sheet, name, marks)
             if is_whole(values, -_LARGEST_SHAPE, _LARGEST_SHAPE).all():
                 frame[name] = values.astype(np.int64)
+    for parts in {family.parts_us for family in families if latencies}:
+        if parts and set(parts) <= set(frame.columns):
+            _use_parts(sheet, parts, marks)
     if present := [name for name in latencies if name in frame]:
         _type_latency(sheet, present, marks)
 
@@ -143,6 +146,17 @@ def _inferred(sheet: Sheet, name: str, marks: set[str]) -> Any:
         if len(marks) == 1 or not any(map(doubtful_mark, distinct)):
             return np.array(_each(cells, partial(to_number, mark=max(marks, default="."))), dtype=float)
     return pd.Series(_each(cells, lambda cell: _text(cell, is_typed=False) or None)).array
+
+
+def _use_parts(sheet: Sheet, parts_us: tuple[str, ...], marks: set[str]) -> None:
+    """Make `latency` from its parts, or convert it where it is as large as their sum in microseconds."""
+    total_us = np.sum([_numbers(sheet, name, marks) for name in parts_us], axis=0)
+    if "latency" in sheet.frame:
+        latency = _numbers(sheet, "latency", marks)
+        is_in_us = (total_us > 0) & (latency > total_us / 10)
+        sheet.frame["latency"] = np.where(is_in_us, latency / 1000, latency)
+    elif LATENCY_EXPONENTS.keys().isdisjoint(sheet.frame.columns):
+        sheet.frame["latency"] = total_us / 1000
 
 
 def _type_latency(sheet: Sheet, columns: list[str], marks: set[str]) -> None:
