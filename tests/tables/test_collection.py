@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.kernels import FAMILIES
+from kernelscale.serving import read_model
 from kernelscale.tables import collection as module
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
@@ -130,6 +132,37 @@ def test_a_file_outranks_a_name(put, tmp_path, monkeypatch):
     put("z1/vllm/gemm", gemm(7))
     monkeypatch.chdir(tmp_path)
     assert len(ks.load("z1/vllm/gemm")) == 7
+
+
+@pytest.mark.parametrize("suffix", ["txt", "parquet"])
+@pytest.mark.parametrize("stub", ["dev-1aa0e9", "2.0"])
+def test_a_stub_is_never_the_newest_but_can_be_named(put, tmp_path, stub, suffix):
+    put(f"z1/vllm/1.0/gemm_perf.{suffix}", gemm(400))
+    put(f"z1/vllm/{stub}/gemm_perf.{suffix}", gemm(60))
+    assert [(e.version, e.is_stub) for e in module.entries(tmp_path)] == [(stub, True), ("1.0", False)]
+    assert len(ks.load("z1/vllm/gemm", folder=tmp_path)) == 400
+    assert len(ks.load(f"z1/vllm/{stub}/gemm", folder=tmp_path)) == 60
+
+
+@pytest.mark.parametrize(("old", "new"), [(138, 46), (5000, 200)])
+def test_a_smaller_table_need_not_be_a_stub(put, tmp_path, old, new):
+    put("z1/vllm/1.0/gemm_perf.txt", gemm(old))
+    put("z1/vllm/2.0/gemm_perf.txt", gemm(new))
+    assert len(ks.load("z1/vllm/gemm", folder=tmp_path)) == new
+
+
+def test_the_successors_package_serves_with_its_model_configs(put, tmp_path, monkeypatch):
+    put("aiconfigurator_core/__init__.py", "")  # left behind, without data
+    put("aisimulate_core/__init__.py", "raise SystemExit('imported')")
+    put("aisimulate_core/systems/data/z1/gemm/vllm/1.0/gemm_perf.parquet", gemm(3))
+    config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 100}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4}
+    put("aisimulate_core/model_configs/acme--tiny_config.json", json.dumps(config))
+    monkeypatch.delenv(module.FOLDER_VARIABLE, raising=False)
+    monkeypatch.delitem(sys.modules, "aiconfigurator_core", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert ks.catalogue().name.tolist() == ks.catalogue(tmp_path).name.tolist() == ["z1/vllm/1.0/gemm"]
+    assert read_model("acme/tiny").hidden == 64
 
 
 def test_upstreams_code_is_never_run(put, tmp_path):

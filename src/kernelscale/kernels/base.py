@@ -212,3 +212,12 @@ def all_in(table: pd.DataFrame, column: str, *values: object) -> bool:
     (False, True)
     """
     return column not in table or bool(table[column].isin(values).all())
+
+
+def is_convolution(kernel_source: str) -> bool:
+    """Whether a kernel of a recurrent layer is its convolution. Any other works on the state.
+
+    >>> is_convolution("causal_conv1d_fn_qkv3"), is_convolution("flashkda_fwd")
+    (True, False)
+    """
+    return "conv" in kernel_source.lower()

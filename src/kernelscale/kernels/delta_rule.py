@@ -8,21 +8,22 @@ from dataclasses import replace
 
 import pandas as pd
 
-from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_max
+from kernelscale.kernels.base import (
+    LAUNCH,
+    Family,
+    Number,
+    Rule,
+    Shape,
+    Term,
+    Work,
+    is_convolution,
+    smooth_max,
+)
 
 PHASES = ("context", "generation", "verify")
 CHUNK_TOKENS = 64
 PASS_TOKENS = 1024  # some convolutions give each sequence and channel a thread block, which covers this many
 STATE_BYTES = 4
-
-
-def is_convolution(kernel_source: str) -> bool:
-    """Whether a kernel is the layer's convolution. Any other is its recurrence, whatever its name.
-
-    >>> is_convolution("causal_conv1d_fn_qkv3"), is_convolution("flashkda_fwd")
-    (True, False)
-    """
-    return "conv" in kernel_source.lower()
 
 
 def _widths(s: Shape) -> tuple[Number, Number, Number]:

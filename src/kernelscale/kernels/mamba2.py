@@ -1,8 +1,10 @@
 """The four kernels at the core of a Mamba2 layer: convolution and state, in prefill and decode."""
 
+import re
+
 import numpy as np
 
-from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, is_convolution
 
 PHASES = {
     "causal_conv1d_fn": "context",
@@ -13,12 +15,32 @@ PHASES = {
 CONVOLUTION_BLOCK = 1024  # tokens that a thread block covers in one pass
 
 
-def _counts(s: Shape) -> dict[str, Number]:
+def _is_decode(s: Shape) -> bool:
+    """By the words of its name, since names change with the framework's version."""
+    return re.search("update|decode", s.kernel_source) is not None and "chunk" not in s.kernel_source
+
+
+def _may_be_either(s: Shape) -> bool:
+    """A new name that does not give its phase away. Its law has the costs of both."""
+    return s.kernel_source not in PHASES and not _is_decode(s)
+
+
+def _widths(s: Shape) -> tuple[Number, Number, Number]:
+    """The elements of a token's heads, of its convolved channels, and of a sequence's state."""
     inner = s.nheads * s.head_dim
-    channels = inner + 2 * s.n_groups * s.d_state
-    state = inner * s.d_state
+    return inner, inner + 2 * s.n_groups * s.d_state, inner * s.d_state
+
+
+def _decode_counts(s: Shape) -> dict[str, Number]:
+    _, channels, state = _widths(s)
+    kept = s.d_conv * channels if is_convolution(s.kernel_source) else state
+    return {"launch": 1.0, "first_wave": 1.0, "state_traffic": 4 * s.batch_size * kept}
+
+
+def _prefill_counts(s: Shape) -> dict[str, Number]:
+    inner, channels, state = _widths(s)
     tokens = s.batch_size * s.seq_len
-    if s.kernel_source == "causal_conv1d_fn":
+    if is_convolution(s.kernel_source):
         passes = np.maximum(s.seq_len / CONVOLUTION_BLOCK, 1)
         return {
             "launch": 1.0,
@@ -27,9 +49,6 @@ def _counts(s: Shape) -> dict[str, Number]:
             "passes": s.batch_size * channels * passes,
             "token_traffic": 4 * tokens * channels,
         }
-    if _is_decode(s):
-        kept = s.d_conv * channels if s.kernel_source == "causal_conv1d_update" else state
-        return {"launch": 1.0, "first_wave": 1.0, "state_traffic": 4 * s.batch_size * kept}
     chain = np.maximum(s.seq_len / s.chunk_size, 1)
     padded = s.batch_size * chain * s.chunk_size
     return {
@@ -41,21 +60,32 @@ def _counts(s: Shape) -> dict[str, Number]:
     }
 
 
+def _counts(s: Shape) -> dict[str, Number]:
+    if _may_be_either(s):
+        return _decode_counts(s) | _prefill_counts(s)
+    return _decode_counts(s) if _is_decode(s) else _prefill_counts(s)
+
+
 def _work(s: Shape) -> Work:
-    counts = _counts(s)
-    traffic = counts.get("token_traffic", counts.get("state_traffic"))
-    if "chunk_math" in counts:
-        return Work(counts["chunk_math"], traffic)
-    flops_per_byte = {"causal_conv1d_fn": s.d_conv / 2, "causal_conv1d_update": 1 / 2}
-    return Work(flops_per_byte.get(s.kernel_source, 5 / 4) * traffic, traffic)
+    decode, prefill = _decode_counts(s), _prefill_counts(s)
+    if is_convolution(s.kernel_source):
+        flops = (decode["state_traffic"] / 2, prefill["token_traffic"] * s.d_conv / 2)
+    else:
+        flops = (decode["state_traffic"] * 5 / 4, prefill["chunk_math"])
+    is_decode = s.seq_len == 1 if _may_be_either(s) else _is_decode(s)
+    return Work(
+        np.where(is_decode, *flops), np.where(is_decode, decode["state_traffic"], prefill["token_traffic"])
+    )
 
 
-def _is_decode(s: Shape) -> bool:
-    return PHASES.get(s.kernel_source) == "generation"
+def _least_work(s: Shape) -> Work:
+    """A kernel whose name tells nothing at least reads its tokens."""
+    _, channels, _ = _widths(s)
+    return Work(0.0, 2 * s.batch_size * s.seq_len * channels) if _may_be_either(s) else _work(s)
 
 
 def _coordinates(s: Shape) -> tuple[Number, ...]:
-    is_scan = s.kernel_source == "mamba_chunk_scan_combined"
+    is_scan = not (_is_decode(s) or is_convolution(s.kernel_source))
     return s.batch_size, s.nheads * s.head_dim, s.d_state, s.n_groups, s.chunk_size if is_scan else 1
 
 
@@ -68,7 +98,7 @@ MAMBA2 = Family(
     architecture=("nheads", "head_dim", "d_state", "n_groups", "chunk_size"),
     ignored=("d_model", "model_name"),
     derived={
-        "phase": lambda s: PHASES.get(s.kernel_source),
+        "phase": lambda s: PHASES.get(s.kernel_source) or getattr(s, "phase", None),
         "seq_len": lambda s: 1.0 if _is_decode(s) else s.num_tokens / s.batch_size,
         "batch_size": lambda s: s.num_tokens / s.seq_len,
         "num_tokens": lambda s: s.batch_size * s.seq_len,
@@ -76,8 +106,8 @@ MAMBA2 = Family(
     rules=(
         Rule(
             ("kernel_source",),
-            lambda s: s.kernel_source in PHASES,
-            f"kernel_source must name the kernel that was timed: {', '.join(PHASES)}",
+            lambda s: s.kernel_source != "unspecified",
+            f"kernel_source must name the kernel that was timed, such as {', '.join(PHASES)}",
         ),
         Rule(
             ("seq_len",),
@@ -106,6 +136,7 @@ MAMBA2 = Family(
     ),
     counts=_counts,
     work=_work,
+    least_work=_least_work,
     coordinates=_coordinates,
     load=lambda s: s.batch_size * s.seq_len * s.nheads * s.head_dim,
     sweep=lambda s: ("batch_size",) if _is_decode(s) else ("seq_len",),
