@@ -61,7 +61,7 @@ def test_only_copies_to_another_node_cross_the_network(family, copies):
     ("columns", "family"),
     [
         (A2A, "moe_a2a"),
-        (MODEL | {"moe_ep_size": 4}, "trtllm_alltoall"),
+        (MODEL | {"moe_ep_size": 4, "op_name": "alltoall_dispatch"}, "trtllm_alltoall"),
         (DEEPEP, "deepep_ll"),
         (DEEPEP | SMS, "deepep_normal"),
         (A2A | {"inter_size": 512, "moe_tp_size": 1, "moe_ep_size": 4}, "moe"),

@@ -50,7 +50,7 @@ def test_a_table_with_new_names_fits_and_is_not_called_impossible(names):
 
     model = ks.fit(table[~is_hidden], calibrate=False)
 
-    errors = (model.predict(hidden.drop(columns="latency")).latency_ms / hidden.latency - 1).abs()
+    errors = (model.predict(hidden.drop(columns="latency"), warn=False).latency_ms / hidden.latency - 1).abs()
     assert (errors.groupby(hidden.kernel_source).median() < 0.08).all()
     assert "impossible" not in set(ks.audit(table).check)
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.machinery import PathFinder
 
 import numpy as np
 import pandas as pd
@@ -158,9 +159,7 @@ def test_the_successors_package_serves_with_its_model_configs(put, tmp_path, mon
     config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 100}
     config |= {"num_hidden_layers": 2, "num_attention_heads": 4}
     put("aisimulate_core/model_configs/acme--tiny_config.json", json.dumps(config))
-    monkeypatch.delenv(module.FOLDER_VARIABLE, raising=False)
-    monkeypatch.delitem(sys.modules, "aiconfigurator_core", raising=False)
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(module, "find_spec", lambda name: PathFinder.find_spec(name, [str(tmp_path)]))
     assert ks.catalogue().name.tolist() == ks.catalogue(tmp_path).name.tolist() == ["z1/vllm/1.0/gemm"]
     assert read_model("acme/tiny").hidden == 64
 

@@ -303,6 +303,7 @@ MARKS = {
     "decode_attention": {"step": 8},
     "custom_allreduce": {"allreduce_dtype": "half"},
     "kda": {"op_name": "kda", "kernel_source": "chunk_kda"},
+    "trtllm_alltoall": {"op_name": "alltoall_dispatch"},
     "mla_decode_kernel": {"step": 8},
     "mla_prefill_kernel": {"mla_dtype": "float16"},
     "mla_decode_module": {"step": 8, "mla_dtype": "float16", "gemm_type": "fp8"},

@@ -108,13 +108,13 @@ def recognise(table: pd.DataFrame, family: str | Family | None = None) -> Family
     if matching:
         names = ", ".join(f.name for f in matching)
         raise KernelscaleError(f"These columns fit several kernel families: {names}. Name one with family=.")
-    if fitting:
+    nearest = max(FAMILIES.values(), key=lambda f: (len(columns & set(f.dimensions)), -len(f.dimensions)))
+    missing = ", ".join(c for c in nearest.dimensions if c not in columns)
+    if not missing:
         raise KernelscaleError(
             f"This table has the columns of {' or '.join(f.name for f in fitting)}, but its labels describe "
             f"another kernel. If it is one of these, name it with family=. {_RECIPE}"
         )
-    nearest = max(FAMILIES.values(), key=lambda f: len(columns & set(f.dimensions)) / len(f.dimensions))
-    missing = ", ".join(c for c in nearest.dimensions if c not in columns)
     raise KernelscaleError(
         f"No kernel family has the columns {', '.join(map(str, table.columns))}. "
         f"The nearest, {nearest.name}, also needs {missing}. "

@@ -165,7 +165,7 @@ TRTLLM_ALLTOALL = _family(
     dtype="moe_dtype",
     ignored=("distribution",),
     rules=_two_gpus("moe_ep_size"),
-    matches=lambda table: {"inter_size", "moe_tp_size"}.isdisjoint(table.columns),
+    matches=lambda table: any("alltoall" in str(name) for name in set(table.get("op_name", ()))),
 )
 DEEPEP_LL = _family(
     _deepep_ll,
