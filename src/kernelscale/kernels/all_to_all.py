@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_min
+from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work
 
 ROUTE_BYTES = 8  # an expert's number and its weight
-RAMP_BYTES = 2**24
 ALL_SMS = 132  # a Hopper GPU's
 NODE_GPUS = 8  # DeepEP's tables count only nodes. A GB200 has 4, which the fitted rates take up.
 # A 400 Gb/s network card against Hopper's NVLink. A table of one node cannot say, so this is its prior.
@@ -48,8 +47,6 @@ def _counts(exchange: Exchange) -> dict[str, Number]:
         "launch": 1.0,
         "first_wave": 1.0,
         "hops": np.log2(exchange.gpus),
-        "ramp": smooth_min(sent, RAMP_BYTES) ** 0.5,
-        "per_copy": exchange.tokens * exchange.copies,
         "link_traffic": sent,
         "token_traffic": own,
         "network_traffic": NETWORK_SLOWDOWN * own * exchange.network_copies,
@@ -90,8 +87,6 @@ def _family(exchange_of: Callable[[Shape], Exchange], shape: tuple[str, ...], **
             LAUNCH,
             Term("hops", "overhead", "step", "log₂ G", extra=True),
             Term("first_wave", "overhead", "call", "1", "transfer", "latency"),
-            Term("ramp", "overhead", "step", "√min(L, 2²⁴)", "transfer", "link", extra=True),
-            Term("per_copy", "overhead", "copy", "T·c", "transfer", "link", extra=True),
             Term("link_traffic", "memory", "link byte", "L", "transfer", "link"),
             Term("token_traffic", "memory", "byte", "T·b", "transfer", "link", extra=True),
             Term("network_traffic", "memory", "link byte", "9·T·b·r", "transfer", "network"),
