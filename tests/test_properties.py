@@ -17,6 +17,8 @@ DECODE_CURVES = (
     "kv_cache_dtype == 'fp8' and head_dim == 128 and window_size == 0 and batch_size in (1, 4, 16, 64)"
     " and num_heads in (8, 32, 64) and num_key_value_heads in (1, 8)"
 )
+DELTA_CURVES = "(phase != 'context' or batch_size in (1, 4, 16))"
+RACK = "gb200/trtllm/1.3.0rc10/trtllm_alltoall"
 # The other families, each with a table of the collection and the rows to keep of it.
 CUTS = {
     "gemm": (f"{TRTLLM}/gemm", "gemm_dtype == 'bfloat16' and n in (512, 2048, 8192) and k in (1024, 4096)"),
@@ -27,6 +29,12 @@ CUTS = {
     "mla_prefill_kernel": (f"{SGLANG}/mla_prefill_kernel", MLA_CURVES),
     "mla_decode_module": (f"{TRTLLM}/mla_decode_module", f"{MLA_CURVES} and gemm_type == 'fp8_block'"),
     "mla_prefill_module": (f"{TRTLLM}/mla_prefill_module", f"{MLA_CURVES} and gemm_type == 'fp8_block'"),
+    "gdn": (f"{TRTLLM}/gdn", f"{DELTA_CURVES} and model_name.str.contains('2B|27B|4B|122B')"),
+    "kda": ("h200_sxm/sglang/0.5.16/kda", f"{DELTA_CURVES} and phase != 'verify' and num_v_heads > 12"),
+    "moe_a2a": ("gb200/trtllm/1.3.0rc11/moe_a2a", "comm_dtype == 'bfloat16'"),
+    "trtllm_alltoall": (RACK, "kernel_source == 'NVLinkTwoSided' and moe_dtype == 'bfloat16'"),
+    "deepep_ll": ("h200_sxm/sglang/0.5.12/deepep_ll", "node_num == 1"),
+    "deepep_normal": ("h200_sxm/sglang/0.5.12/deepep_normal", "dispatch_sms in (8, 20) and num_topk == 8"),
 }
 # Tests that fit again take only a part of the two large bundled tables.
 SMALL_PARTS = {
@@ -43,6 +51,8 @@ WIDTH = {
     "gemm": "n",
     "nccl": "num_gpus",
     "custom_allreduce": "num_gpus",
+    **dict.fromkeys(("gdn", "kda"), "num_v_heads"),
+    **dict.fromkeys(("moe_a2a", "trtllm_alltoall", "deepep_ll", "deepep_normal"), "hidden_size"),
 }
 
 

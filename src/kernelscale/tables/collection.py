@@ -4,10 +4,9 @@ A table's name is `gpu/framework/version/family`, or `gpu/framework/family` for 
 data files are read; none of upstream's code is imported.
 """
 
-import math
 import os
 import re
-from collections import defaultdict
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -17,19 +16,14 @@ from packaging.version import InvalidVersion, Version
 
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import PathLike
+from kernelscale.kernels import FAMILIES
 
 FOLDER_VARIABLE = "KERNELSCALE_UPSTREAM"
 # Upstream's file names, without `_perf` and the suffix, and the families that they hold.
 KINDS = {
-    "moe": "moe",
     "wideep_generation_mla": "mla_decode",
-    "mla_bmm": "mla_bmm",
     "context_attention": "prefill_attention",
-    "mamba2": "mamba2",
-    "gemm": "gemm",
     "generation_attention": "decode_attention",
-    "custom_allreduce": "custom_allreduce",
-    "nccl": "nccl",
     "generation_mla": "mla_decode_kernel",
     "context_mla": "mla_prefill_kernel",
     "mla_generation_module": "mla_decode_module",
@@ -42,14 +36,10 @@ KINDS = {
     "dsv4_csa_context_module": "csa_prefill_module",
     "dsv4_hca_generation_module": "hca_decode_module",
     "dsv4_hca_context_module": "hca_prefill_module",
-    "mhc_module": "mhc_module",
-    "gdn": "gdn",
-    "kda": "kda",
-    "moe_a2a": "moe_a2a",
-    "trtllm_alltoall": "trtllm_alltoall",
     "wideep_deepep_ll": "deepep_ll",
     "wideep_deepep_normal": "deepep_normal",
 }
+KINDS |= {name: name for name, f in FAMILIES.items() if f.is_built_in and name not in KINDS.values()}
 _PACKAGES = ("aiconfigurator_core", "aisimulate_core")  # the extra, which the book was built on, goes first
 # Where the tables lie in a new or an old checkout, an unzipped wheel, and the folders inside these.
 _DATA_FOLDERS = (
@@ -62,10 +52,9 @@ _DATA_FOLDERS = (
 )
 _LAYOUTS = ("*/*/*/*_perf.*", "*/*/*_perf.*")  # below a GPU: [group/]framework/version/file
 _FILE_NAME = re.compile(r"(\w+)_perf\.(?:parquet|txt|csv)(?:\.gz)?")
-# A stub is a trial run: a few dozen rows, where another version of the table has many times more.
 _STUB_ROWS = 100
 _STUB_FACTOR = 5
-_SURELY_FULL_BYTES = 100_000  # a larger file is not opened to count its rows
+_STUB_BYTES = 100_000  # a larger file is not opened to count its rows
 WAY_OUT = (
     "Install the extra with pip install '.[upstream]' in a checkout of kernelscale, "
     f"or set {FOLDER_VARIABLE} to a copy of AIConfigurator's repository or wheel."
@@ -119,7 +108,7 @@ def entries(folder: PathLike | None = None, gpu: str = "*") -> list[Entry]:
             system, *_, framework, version, _ = path.relative_to(data).parts
             entry = Entry(system, framework, version, KINDS[kind[1]], path)
             by_name[entry.name] = entry
-    tables = _mark_stubs(list(by_name.values()))
+    tables = [entry._replace(is_stub=_is_stub(entry, by_name.values())) for entry in by_name.values()]
     return sorted(
         tables, key=lambda e: (e.gpu, e.framework, not e.is_stub, version_order(e.version), e.family)
     )
@@ -189,18 +178,14 @@ def _default_folder() -> PathLike | None:
     return os.environ.get(FOLDER_VARIABLE) or installed
 
 
-def _mark_stubs(tables: list[Entry]) -> list[Entry]:
-    rows = [_count_rows(e.path) if e.path.stat().st_size < _SURELY_FULL_BYTES else math.inf for e in tables]
-    most: dict[tuple[str, str, str], float] = defaultdict(float)
-    for entry, count in zip(tables, rows, strict=True):
-        kind = entry.gpu, entry.framework, entry.family
-        most[kind] = max(most[kind], count)
-    return [
-        entry._replace(
-            is_stub=0 < count < min(_STUB_ROWS, most[entry.gpu, entry.framework, entry.family] / _STUB_FACTOR)
-        )
-        for entry, count in zip(tables, rows, strict=True)
-    ]
+def _is_stub(entry: Entry, tables: Iterable[Entry]) -> bool:
+    """A trial run: a few dozen rows, where another version of the table has many times more."""
+    if entry.path.stat().st_size > _STUB_BYTES or not 0 < (rows := _count_rows(entry.path)) < _STUB_ROWS:
+        return False
+    versions = (
+        e for e in tables if (e.gpu, e.framework, e.family) == (entry.gpu, entry.framework, entry.family)
+    )
+    return any(_count_rows(other.path) > _STUB_FACTOR * rows for other in versions)
 
 
 def _borrowed(sibling: Entry, version: str) -> str:
