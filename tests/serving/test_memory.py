@@ -88,6 +88,15 @@ def test_each_framework_takes_its_share_of_something_else(dense):
         assert server(dense, name, gpu_memory_utilization=1).usable_gib(one) <= left + weights(vllm) + 1e-9
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("name", ["sparse", "latent", "hybrid"])
+def test_many_splits_are_counted_as_each_alone(request, name, framework):
+    memory, splits = server(request.getfixturevalue(name), framework), [Split(), Split(2), Split(1, 8, 8)]
+    together = Split(*np.array(splits).T)
+    for count in (memory.usable_gib, lambda split: memory.request_gib(split, 3000)):
+        assert np.broadcast_to(count(together), 3) == pytest.approx([float(count(one)) for one in splits])
+
+
 def test_the_default_share_is_the_frameworks_own(dense):
     shares = {name: server(dense, name).settings(Split())["gpu_memory_utilization"] for name in FRAMEWORKS}
     held_mib = 512 + 1.5 * 8192 + 2 * 256 + 128 + 58 * 8

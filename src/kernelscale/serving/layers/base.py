@@ -90,7 +90,7 @@ class Layer:
     def activation_width(self, split: Split) -> Number:
         """The 16-bit values per token that are alive at once: those around its widest matrices."""
         matrices = self.matrices(split)
-        return np.max([one.n for one in matrices[:-1]], axis=0) + matrices[-1].k
+        return np.max(np.broadcast_arrays(*(one.n for one in matrices[:-1])), axis=0) + matrices[-1].k
 
     def calls(self, step: Step, on: Deployment) -> Iterator[Call]:
         """One GPU's timed kernels in a step, which is given over all GPUs."""
