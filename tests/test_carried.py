@@ -96,6 +96,10 @@ def test_a_gpu_cannot_be_checked_against_a_table_that_names_none(table):
 def test_a_whole_row_of_the_table_may_be_asked_for():
     row = ks.load("mamba2").iloc[0]
     assert ks.estimate("mamba2", **row).measured_ms == row.latency
+    shape = row.drop("latency").to_dict()
+    assert ks.estimate("mamba2", **shape).measured_ms == row.latency
+    with pytest.warns(ks.KernelscaleWarning, match="d_model=999 has no effect: it never reaches the kernel"):
+        ks.estimate("mamba2", **shape | {"d_model": 999})
 
 
 def test_query_heads_must_be_a_multiple_of_the_kv_heads():

@@ -3,7 +3,7 @@
 A value that the table contradicts is refused. One that it cannot speak to is reported as having no effect.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
@@ -28,26 +28,27 @@ def check_alias(alias: str, column: str, pairs: Iterable[tuple[Any, Any]]) -> No
             raise KernelscaleError(f"{alias}={common!r} contradicts {column}={own!r}. Keep one of them.")
 
 
-def check_carried(fit: TableFit, column: str, values: Iterable[Any], *, is_argument: bool) -> list[str]:
+def check_carried(fit: TableFit, name: str, values: Iterable[Any], *, is_argument: bool) -> list[str]:
     """Refuse what the table contradicts, and return a warning for what has no effect.
 
     A frame of shapes often holds columns of its own, so only an argument is expected to have an effect.
     """
-    name = column
+    family = fit.family
     column = aliases(fit).get(name, name)
-    known: Mapping[str, str] = {**fit.constants, **fit.stack}
+    hint = family.hints.get(column)
+    known = {**fit.constants, **fit.stack}
     given = [as_label(value) for value in values if not (pd.api.types.is_scalar(value) and pd.isna(value))]
     if column in known:
         given = [value for value in given if not _agrees(fit, column, value, known[column])]
+    elif column in fit.ignored_values and not hint:  # a row's own model_name misleads nobody
+        given = [value for value in given if not alike(value, fit.ignored_values[column])]
     if not given:
         return []
-    family = fit.family
     if column in known and column not in family.ignored:
         raise KernelscaleError(
             f"{name}={given[0]!r} was asked of a table measured with {known[column]!r}. "
             f"Fit that {name}'s own table, or leave {name} out to get this table's answer."
         )
-    hint = family.hints.get(column)
     is_new = column in known or column not in fit.other_columns
     if not (is_argument or (hint and is_new)):
         return []

@@ -76,6 +76,7 @@ class Estimator(TableFit):
         other_columns: Columns of the table that do not describe a shape.
         notes: What the fit left out, combined or assumed.
         constants: The value of each other column that had only one. A shape may not contradict it.
+        ignored_values: The table's values in each column that never reaches the kernel.
     """
 
     @property

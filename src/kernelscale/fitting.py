@@ -74,6 +74,7 @@ def fit_measurements(
         other_columns=measurements.other_columns,
         notes=(*measurements.notes, *_convergence_notes(models)),
         constants=measurements.constants,
+        ignored_values=measurements.ignored_values,
     )
 
 

@@ -34,6 +34,7 @@ class Measurements:
         other_columns: The table's remaining columns, which a shape may carry.
         notes: What was left out, combined or assumed.
         constants: The value of each other column that has only one.
+        ignored_values: The values of each column that never reaches the kernel.
         reading: The reader's warning, if it had one.
     """
 
@@ -43,6 +44,7 @@ class Measurements:
     other_columns: tuple[str, ...]
     notes: tuple[str, ...]
     constants: dict[str, str] = field(default_factory=dict)
+    ignored_values: dict[str, list[str]] = field(default_factory=dict)
     reading: tuple[str, ...] = ()
 
     @property
@@ -120,6 +122,9 @@ def check_measurements(table: Table, only: Mapping[str, Any] | None = None) -> M
         other_columns=tuple(others.columns),
         notes=tuple(notes),
         constants=_constants(others),
+        ignored_values={
+            c: sorted({*map(as_label, others[c].tolist())}) for c in family.ignored if c in others
+        },
         reading=table.warnings,
     )
 

@@ -22,7 +22,11 @@ from kernelscale.kernels.base import Array
 FORMAT = "kernelscale estimator"
 FORMAT_VERSION = 2
 MAX_BYTES = 1_000_000_000  # several times what the largest table that can be read gives
-_ADDED_IN_FORMAT_2: dict[str, Any] = {"revisions": {"family": 1, "method": 1}, "constants": {}}
+_ADDED_IN_FORMAT_2: dict[str, Any] = {
+    "revisions": {"family": 1, "method": 1},
+    "constants": {},
+    "ignored_values": {},
+}
 _SUPPORT = ("models", "batches", "coordinates", "curve", "size", "latency_ms")
 
 Json = dict[str, Any]
@@ -37,6 +41,7 @@ def save(fit: TableFit, path: PathLike) -> None:
         "table_checksum": fit.checksum,
         "other_columns": fit.other_columns,
         "constants": dict(fit.constants),
+        "ignored_values": dict(fit.ignored_values),
         "notes": fit.notes,
         "conditions": fit.kernels[0].layout.conditions,
         "intervals": fit.intervals and _intervals_as_json(fit.intervals),
@@ -63,6 +68,7 @@ def read(path: PathLike) -> TableFit:
         other_columns=tuple(saved["other_columns"]),
         notes=tuple(saved["notes"]),
         constants=saved["constants"],
+        ignored_values=saved["ignored_values"],
     )
 
 

@@ -37,6 +37,7 @@ class TableFit:
     other_columns: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     constants: Mapping[str, str] = field(default_factory=dict)
+    ignored_values: Mapping[str, list[str]] = field(default_factory=dict)
 
     @property
     def family(self) -> Family:
