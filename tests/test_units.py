@@ -41,3 +41,7 @@ def test_one_curve_of_a_large_table_is_enough_but_one_row_is_not():
     with pytest.warns(ks.KernelscaleWarning, match=f"{curve.sum()} of 13,620 latencies"):
         prepare(rows.assign(latency=rows.latency.mask(curve, 1000 * rows.latency)))
     assert prepare(rows.assign(latency=rows.latency.mask(rows.index == 7, 1e6))).notes == ()
+
+
+def test_a_kernel_that_is_merely_very_slow_is_not_suspected(table):
+    assert prepare(table.assign(latency=table.latency * table.num_tokens**0.75)).notes == ()

@@ -112,6 +112,9 @@ def check_measurements(table: Table, only: Mapping[str, Any] | None = None) -> M
     combined.attrs["family"] = family.name  # the labels that were filled in would not tell
     others = other_columns(frame, family)
     notes += _unfamiliar_dtypes(combined, family)
+    if family.assumptions:
+        kernels = each_kernel(combined, family)
+        notes += dict.fromkeys(note for shape, _ in kernels for note in family.assumptions(shape))
     notes += unit_notes(rows, family, stack.get("device", ""))
     if len(combined) < len(rows):
         notes.append(_repeats_note(rows, others, family))

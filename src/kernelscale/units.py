@@ -1,7 +1,7 @@
 """Notice latencies that are in another unit than their column says.
 
 A row is held against a launch plus its roofline at the GPU's peak rates. Over the public collection, a
-table's median row takes 1 to 10 times that, and only stray rows are outside the `PLAUSIBLE` range.
+table's median row takes a few times that, and few rows are outside the `PLAUSIBLE` range.
 """
 
 import numpy as np
@@ -13,6 +13,7 @@ PLAUSIBLE = (0.05, 500.0)
 LAUNCH_MS = 0.003
 _SHARE = 0.02  # of the rows; fewer are outliers, unless they make up a whole curve
 _ROWS = 3
+_MARGIN = 4
 
 
 def suspect_unit(latency_ms: Array, ideal_ms: Array, curve: Array) -> list[str]:
@@ -22,12 +23,16 @@ def suspect_unit(latency_ms: Array, ideal_ms: Array, curve: Array) -> list[str]:
     ['All 2 latencies are about 1,600 times what the GPU should need. Check the unit: ... latency_us.']
     """
     ratio = pd.Series(latency_ms / (LAUNCH_MS + ideal_ms))
+    low, high = PLAUSIBLE
+    many = max(_SHARE * len(ratio), _ROWS)
     messages = []
-    for is_off in (ratio < PLAUSIBLE[0], ratio > PLAUSIBLE[1]):
+    for is_off, is_near in ((ratio < low, ratio < _MARGIN * low), (ratio > high, ratio > high / _MARGIN)):
+        # Another unit leaves a gap. A kernel that is merely slow has as many rows just inside the limit.
+        if (is_near & ~is_off).sum() > max(is_off.sum() / _MARGIN, many):
+            continue
         by_curve = is_off.groupby(curve).agg(["all", "size"])
         has_whole_curve = (by_curve["all"] & (by_curve["size"] >= _ROWS)).any()
-        enough = min(max(_SHARE * len(ratio), _ROWS), len(ratio))
-        if is_off.any() and (has_whole_curve or is_off.sum() >= enough):
+        if is_off.any() and (has_whole_curve or is_off.sum() >= min(many, len(ratio))):
             messages.append(_message(ratio[is_off], len(ratio)))
     return messages
 

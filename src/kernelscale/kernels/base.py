@@ -88,6 +88,7 @@ class Family:
             and show when a plain `latency` is in microseconds too.
         beyond_factor: The `beyond` hold-out trains up to the largest size divided by this.
         hints: For an ignored column that people expect to matter, what to do in its place.
+        assumptions: Given the labels, what the counts take for granted. A fit warns of each.
         revision: Raise it when the counts, coordinates, load or columns change. A saved estimator records it,
             and opens only with the same revision.
     """
@@ -117,6 +118,7 @@ class Family:
     parts_us: tuple[str, ...] = ()
     beyond_factor: int = 8
     hints: Mapping[str, str] = field(default_factory=dict)
+    assumptions: Callable[[Shape], list[str]] | None = None
     revision: int = 1
 
     @cached_property
