@@ -58,7 +58,7 @@ def main(
     results = found.assign(guided=found.name.isin(GUIDED)).round(2)
     if family:
         published = pd.read_csv(RESULTS / "sweep.csv")
-        results = pd.concat([published[~published.name.isin(results.name)], results])
+        results = pd.concat([published[~published.name.isin(results.name)], results])[published.columns]
     write("sweep", catalogue[["name"]].merge(results))  # in the catalogue's order
 
 

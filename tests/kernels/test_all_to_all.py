@@ -34,7 +34,7 @@ def test_bytes_sent_by_hand(backend, phase, dtype, token_bytes):
     [
         ("prepare", "nvfp4", 16),
         ("dispatch", "nvfp4", 2048 + 256),
-        ("dispatch", "fp8", 8192),
+        ("dispatch", "fp8", 4096),
         ("combine", "nvfp4", 8192),
         ("combine_low_precision", "nvfp4", 2048 + 256),
     ],

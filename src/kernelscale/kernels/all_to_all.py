@@ -18,6 +18,16 @@ NODE_GPUS = 8  # DeepEP's tables count only nodes. A GB200 has 4, which the fitt
 # A 400 Gb/s network card against Hopper's NVLink. A table of one node cannot say, so this is its prior.
 NETWORK_SLOWDOWN = 9
 
+_TERMS = (
+    LAUNCH,
+    Term("hops", "overhead", "step", "log₂ G", extra=True),
+    Term("first_wave", "overhead", "call", "1", "transfer", "latency"),
+    Term("link_traffic", "memory", "link byte", "L", "transfer", "link"),
+    Term("token_traffic", "memory", "byte", "T·b", "transfer", "link", extra=True),
+    Term("network_traffic", "memory", "link byte", "9·T·b·r", "transfer", "network"),
+    Term("copy_traffic", "memory", "byte", "T·b·(1 + c)·132/M", "transfer", "copying", extra=True),
+)
+
 
 class Exchange(NamedTuple):
     """What one call moves. Some kernels copy a token for each expert, and others once for each GPU."""
@@ -26,7 +36,7 @@ class Exchange(NamedTuple):
     token_bytes: Number
     copies: Number  # of each token, counting any that stays on its own GPU
     gpus: Number
-    network_copies: Number = 0  # those that leave the node
+    network_copies: Number = None  # those that leave the node; None where NVLink joins all GPUs
     sms: Number = ALL_SMS  # the multiprocessors that do the copying
 
 
@@ -43,15 +53,17 @@ def _per_gpu(tokens: Number, token_bytes: Number, topk: Number, gpus: Number, no
 def _counts(exchange: Exchange) -> dict[str, Number]:
     own = exchange.tokens * exchange.token_bytes
     sent = own * exchange.copies * (exchange.gpus - 1) / exchange.gpus
-    return {
+    counts = {
         "launch": 1.0,
         "first_wave": 1.0,
         "hops": np.log2(exchange.gpus),
         "link_traffic": sent,
         "token_traffic": own,
-        "network_traffic": NETWORK_SLOWDOWN * own * exchange.network_copies,
         "copy_traffic": own * (1 + exchange.copies) * ALL_SMS / exchange.sms,
     }
+    if exchange.network_copies is None:
+        return counts
+    return counts | {"network_traffic": NETWORK_SLOWDOWN * own * exchange.network_copies}
 
 
 def _work(exchange: Exchange) -> Work:
@@ -83,15 +95,7 @@ def _family(exchange_of: Callable[[Shape], Exchange], shape: tuple[str, ...], **
             "in low-latency kernels, else for each GPU reached), r = its copies to other nodes, "
             "L = T·b·c·(G − 1)/G, M = multiprocessors at work"
         ),
-        terms=(
-            LAUNCH,
-            Term("hops", "overhead", "step", "log₂ G", extra=True),
-            Term("first_wave", "overhead", "call", "1", "transfer", "latency"),
-            Term("link_traffic", "memory", "link byte", "L", "transfer", "link"),
-            Term("token_traffic", "memory", "byte", "T·b", "transfer", "link", extra=True),
-            Term("network_traffic", "memory", "link byte", "9·T·b·r", "transfer", "network"),
-            Term("copy_traffic", "memory", "byte", "T·b·(1 + c)·132/M", "transfer", "copying", extra=True),
-        ),
+        terms=tuple(term for term in _TERMS if "node_num" in shape or term.side != "network"),
         counts=lambda s: _counts(exchange_of(s)),
         work=lambda s: _work(exchange_of(s)),
         coordinates=coordinates,
@@ -105,7 +109,7 @@ def _two_gpus(column: str) -> tuple[Rule]:
 
 
 def _moe_a2a(s: Shape) -> Exchange:
-    """Results come back in 16 bits, unless the label is `fp4`."""
+    """Results come back in 16 bits, unless the label is `fp4`. vLLM's `default` counts as 16 bits."""
     is_quantised = s.phase != "combine" or s.comm_dtype == "fp4"
     token_bytes = s.hidden_size * (precision(s.comm_dtype).stored_bytes if is_quantised else 2)
     is_low_latency = "ll" in s.comm_backend.split("_")
@@ -115,13 +119,14 @@ def _moe_a2a(s: Shape) -> Exchange:
 
 
 def _trtllm_alltoall(s: Shape) -> Exchange:
-    """The collector spreads a token over as many GPUs as it can, and sends an FP8 model's in 16 bits."""
+    """The collector spreads a token over as many GPUs as it can. Results come back in 16 bits or in NVFP4."""
+    dtype = s.moe_dtype if "dispatch" in s.op_name else "bfloat16"
     if "prepare" in s.op_name:
         token_bytes = ROUTE_BYTES * s.topk
-    elif "low_precision" in s.op_name or ("dispatch" in s.op_name and s.moe_dtype == "nvfp4"):
+    elif "low_precision" in s.op_name or dtype == "nvfp4":
         token_bytes = s.hidden_size * (1 / 2 + 1 / 16)  # with a scale for each 16 elements
     else:
-        token_bytes = s.hidden_size * 2
+        token_bytes = s.hidden_size * precision(dtype).stored_bytes
     return Exchange(s.num_tokens, token_bytes, np.minimum(s.topk, s.moe_ep_size), s.moe_ep_size)
 
 

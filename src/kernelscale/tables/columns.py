@@ -43,8 +43,7 @@ def type_columns(sheet: Sheet, families: Collection[Family], latencies: Collecti
             if is_whole(values, -_LARGEST_SHAPE, _LARGEST_SHAPE).all():
                 frame[name] = values.astype(np.int64)
     for parts in {family.parts_us for family in families if latencies}:
-        if parts and set(parts) <= set(frame.columns):
-            _use_parts(sheet, parts, marks)
+        _use_parts(sheet, parts, marks)
     if present := [name for name in latencies if name in frame]:
         _type_latency(sheet, present, marks)
 
@@ -150,6 +149,8 @@ def _inferred(sheet: Sheet, name: str, marks: set[str]) -> Any:
 
 def _use_parts(sheet: Sheet, parts_us: tuple[str, ...], marks: set[str]) -> None:
     """Make `latency` from its parts, or convert it where it is as large as their sum in microseconds."""
+    if not parts_us or not set(parts_us) <= set(sheet.frame.columns):
+        return
     total_us = np.sum([_numbers(sheet, name, marks) for name in parts_us], axis=0)
     if "latency" in sheet.frame:
         latency = _numbers(sheet, "latency", marks)
