@@ -11,9 +11,46 @@ import pandas as pd
 from kernelscale._fit.table import TableFit
 from kernelscale.devices import find_device
 from kernelscale.errors import KernelscaleError
+from kernelscale.kernels.base import Array, Family
 from kernelscale.labels import alike, as_label
 
+STACK_COLUMNS = ("device", "framework", "version")
 RESULT_COLUMNS = ("latency", "power", "power_limit")  # measured, so they say nothing about what is asked
+
+
+def other_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
+    """What describes no shape. A common name that the reader copied is the same column as its copy."""
+    copied = [
+        alias
+        for alias, column in family.aliases.items()
+        if alias in table and column in table and table[alias].tolist() == table[column].tolist()
+    ]
+    return table.drop(columns=[*family.columns, "latency", *copied], errors="ignore").rename(columns=str)
+
+
+def constant_columns(others: pd.DataFrame) -> dict[str, str]:
+    """The value of each of the `other_columns` that has only one, apart from results and the stack."""
+    constants = {}
+    for column, values in others.drop(columns=[*RESULT_COLUMNS, *STACK_COLUMNS], errors="ignore").items():
+        if len(values) and values.notna().all() and values.astype(str).nunique() == 1:
+            constants[str(column)] = as_label(values.iloc[0])
+    return {column: value for column, value in constants.items() if value}
+
+
+def separating_notes(others: pd.DataFrame, shape: Array, family: Family) -> list[str]:
+    """A message that names the columns in which repeats of a `shape` differ, if there are any."""
+    harmless = [*RESULT_COLUMNS, *STACK_COLUMNS, *family.ignored, *family.columns]
+    values = others.drop(columns=harmless, errors="ignore").astype(str).fillna("")
+    most_values = values.groupby(shape).nunique().max()
+    names = [str(column) for column in most_values.index[most_values > 1]]
+    if not names:
+        return []
+    example = f"{names[0]}={values[names[0]].iloc[0]}"
+    note = (
+        f"The repeats differ in {', '.join(names)}, which the fit does not tell apart. If that changes "
+        f"the kernel, fit one value at a time, as with --only {example!r}."
+    )
+    return [note]
 
 
 def aliases(fit: TableFit) -> dict[str, str]:

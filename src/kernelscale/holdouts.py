@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from kernelscale.carried import STACK_COLUMNS
 from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError, choices, warn
 from kernelscale.kernels import Family, recognise
 from kernelscale.kernels.base import Array
 from kernelscale.labels import select
-from kernelscale.measurements import STACK_COLUMNS, is_usable, read_measurements, work
+from kernelscale.measurements import is_usable, read_measurements, work
 from kernelscale.tables import Source, load
 
 HOLDOUTS = ("gaps", "sparse", "beyond", "unseen")

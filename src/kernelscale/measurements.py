@@ -1,25 +1,23 @@
 """From a table as it was loaded to rows that can be fitted: one stack, valid latencies, each shape once."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kernelscale.carried import RESULT_COLUMNS
-from kernelscale.devices import TYPICAL_DEVICE, Device, find_device
+from kernelscale.carried import STACK_COLUMNS, constant_columns, other_columns, separating_notes
+from kernelscale.devices import Device, find_device
 from kernelscale.dtypes import known_precision
 from kernelscale.errors import KernelscaleError, warn
-from kernelscale.kernels import Family, Shape, recognise
-from kernelscale.kernels.base import Array
+from kernelscale.kernels import Family, recognise
 from kernelscale.labels import UNSPECIFIED, as_label, select
-from kernelscale.shapes import as_numbers, complete
+from kernelscale.shapes import each_kernel, shape_columns
 from kernelscale.tables import Source, Table, load, read_table
-from kernelscale.units import suspect_unit
+from kernelscale.units import unit_notes
 
-STACK_COLUMNS = ("device", "framework", "version")
 _LEFT_OUT = "rows without a positive latency were left out."
 
 
@@ -124,21 +122,12 @@ def check_measurements(table: Table, only: Mapping[str, Any] | None = None) -> M
         stack=stack,
         other_columns=tuple(others.columns),
         notes=tuple(notes),
-        constants=_constants(others),
+        constants=constant_columns(others),
         ignored_values={
             c: sorted({*map(as_label, others[c].tolist())}) for c in family.ignored if c in others
         },
         reading=table.warnings,
     )
-
-
-def unit_notes(rows: pd.DataFrame, family: Family, device: str) -> list[str]:
-    """A message if the `latency` of many of these checked rows seems to be in another unit."""
-    peaks = find_device(device) or TYPICAL_DEVICE
-    ideal_ms = np.empty(len(rows))
-    for shape, positions in each_kernel(rows, family):
-        ideal_ms[positions] = family.ideal_ms(shape, peaks)
-    return suspect_unit(rows.latency.to_numpy(), ideal_ms, number_curves(rows, family, by_labels=True))
 
 
 def stack_of(table: pd.DataFrame) -> dict[str, str]:
@@ -167,52 +156,6 @@ def is_usable(table: pd.DataFrame) -> Any:
     return np.isfinite(latency_ms) & (latency_ms > 0)
 
 
-def shape_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
-    """The family's columns, checked, with defaults for absent labels and settings. Keeps the index."""
-    shapes = pd.DataFrame(dict.fromkeys(family.text_columns, UNSPECIFIED), index=table.index)
-    for column in (column for column in family.text_columns if column in table):
-        shapes[column] = table[column].fillna(UNSPECIFIED).astype(str)
-    given = {column: as_numbers(table[column]) for column in family.number_columns if column in table}
-    numbers = {column: np.empty(len(table), np.int64) for column in family.number_columns}
-    for labels, rows in _text_groups(shapes, family):
-        part = labels | {column: values[rows] for column, values in given.items()}
-        for column, values in complete(family, part, family.settings, table.index[rows]).items():
-            numbers[column][rows] = values
-    return shapes.assign(**numbers)
-
-
-def each_kernel(shapes: pd.DataFrame, family: Family) -> Iterator[tuple[Shape, Any]]:
-    """Split what `shape_columns` returns by its labels, into shapes of arrays and their rows' positions."""
-    numbers = {column: shapes[column].to_numpy(float) for column in family.number_columns}
-    for labels, rows in _text_groups(shapes, family):
-        yield Shape(**labels, **{column: values[rows] for column, values in numbers.items()}), rows
-
-
-def number_curves(shapes: pd.DataFrame, family: Family, *, by_labels: bool = False) -> Array:
-    """Number the curves of what `shape_columns` returns, in the order of the columns' values.
-
-    Unless `by_labels` is set, a curve holds all its dtypes and backends, since those tend to move together.
-
-    >>> rows = prepare("mamba2", phase="generation").rows  # its decode curves run along the batch
-    >>> int(number_curves(rows, recognise(rows)).max()) + 1
-    4
-    """
-    columns = list(family.columns if by_labels else family.number_columns)
-    fixed = shapes[columns].reset_index(drop=True)
-    for shape, rows in each_kernel(shapes, family):
-        fixed.loc[rows, list(family.swept_columns(shape))] = -1
-    return fixed.groupby(columns).ngroup().to_numpy()
-
-
-def whole_curves(
-    rows: pd.DataFrame, family: Family, most: int, generator: np.random.Generator
-) -> pd.DataFrame:
-    """Up to `most` of these checked rows, as whole curves drawn at random."""
-    curve = number_curves(rows, family)
-    order = generator.permutation(curve.max() + 1)
-    return rows[np.isin(curve, order[np.bincount(curve)[order].cumsum() <= most])]
-
-
 def work(table: Source, family: str | None = None) -> pd.DataFrame:
     """Each row's `size` along its curve, and its `flops` and `bytes` from first principles.
 
@@ -228,11 +171,6 @@ def work(table: Source, family: str | None = None) -> pd.DataFrame:
     return pd.DataFrame(counted.T, index=frame.index, columns=["size", "flops", "bytes"])
 
 
-def _text_groups(shapes: pd.DataFrame, family: Family) -> Iterator[tuple[dict[str, Any], Any]]:
-    for rows in shapes.groupby(list(family.text_columns)).indices.values():
-        yield {column: shapes[column].iloc[rows[0]] for column in family.text_columns}, rows
-
-
 def _unfamiliar_dtypes(rows: pd.DataFrame, family: Family) -> list[str]:
     labels = rows[family.dtype].unique() if family.dtype else []
     return [
@@ -241,24 +179,6 @@ def _unfamiliar_dtypes(rows: pd.DataFrame, family: Family) -> list[str]:
         for label in labels
         if known_precision(label) is None and label != UNSPECIFIED
     ]
-
-
-def other_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
-    """What describes no shape. A common name that the reader copied is the same column as its copy."""
-    copied = [
-        alias
-        for alias, column in family.aliases.items()
-        if alias in table and column in table and table[alias].tolist() == table[column].tolist()
-    ]
-    return table.drop(columns=[*family.columns, "latency", *copied], errors="ignore").rename(columns=str)
-
-
-def _constants(others: pd.DataFrame) -> dict[str, str]:
-    constants = {}
-    for column, values in others.drop(columns=[*RESULT_COLUMNS, *STACK_COLUMNS], errors="ignore").items():
-        if len(values) and values.notna().all() and values.astype(str).nunique() == 1:
-            constants[str(column)] = as_label(values.iloc[0])
-    return {column: value for column, value in constants.items() if value}
 
 
 def _repeats_note(rows: pd.DataFrame, others: pd.DataFrame, family: Family) -> str:
@@ -270,19 +190,3 @@ def _repeats_note(rows: pd.DataFrame, others: pd.DataFrame, family: Family) -> s
         "Each counts once, at its median; `audit` lists the rows that conflict."
     )
     return " ".join([note, *separating_notes(others, shape, family)])
-
-
-def separating_notes(others: pd.DataFrame, shape: Array, family: Family) -> list[str]:
-    """A message that names the columns in which repeats of a `shape` differ, if there are any."""
-    harmless = [*RESULT_COLUMNS, *STACK_COLUMNS, *family.ignored, *family.columns]
-    values = others.drop(columns=harmless, errors="ignore").astype(str).fillna("")
-    most_values = values.groupby(shape).nunique().max()
-    names = [str(column) for column in most_values.index[most_values > 1]]
-    if not names:
-        return []
-    example = f"{names[0]}={values[names[0]].iloc[0]}"
-    note = (
-        f"The repeats differ in {', '.join(names)}, which the fit does not tell apart. If that changes "
-        f"the kernel, fit one value at a time, as with --only {example!r}."
-    )
-    return [note]

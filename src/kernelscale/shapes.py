@@ -1,6 +1,6 @@
-"""Which shapes a kernel could run. The checks take one shape or a column of many."""
+"""Check that a kernel could run a shape, or a frame of shapes, and group those by kernel and curve."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -9,7 +9,8 @@ import pandas as pd
 
 from kernelscale.checks import as_number, is_whole, whole_range
 from kernelscale.errors import KernelscaleError
-from kernelscale.kernels.base import Family, Number, Shape
+from kernelscale.kernels.base import Array, Family, Number, Shape
+from kernelscale.labels import UNSPECIFIED
 
 Rows: TypeAlias = "pd.Index[Any] | None"  # the labels of many shapes, or None for one
 
@@ -54,6 +55,59 @@ def complete(
     if rows is None:
         return {column: known[column] for column in family.number_columns}
     return {column: np.broadcast_to(known[column], len(rows)) for column in family.number_columns}
+
+
+def shape_columns(table: pd.DataFrame, family: Family) -> pd.DataFrame:
+    """The family's columns, checked, with defaults for absent labels and settings. Keeps the index."""
+    shapes = pd.DataFrame(dict.fromkeys(family.text_columns, UNSPECIFIED), index=table.index)
+    for column in (column for column in family.text_columns if column in table):
+        shapes[column] = table[column].fillna(UNSPECIFIED).astype(str)
+    given = {column: as_numbers(table[column]) for column in family.number_columns if column in table}
+    numbers = {column: np.empty(len(table), np.int64) for column in family.number_columns}
+    for labels, rows in _text_groups(shapes, family):
+        part = labels | {column: values[rows] for column, values in given.items()}
+        for column, values in complete(family, part, family.settings, table.index[rows]).items():
+            numbers[column][rows] = values
+    return shapes.assign(**numbers)
+
+
+def each_kernel(shapes: pd.DataFrame, family: Family) -> Iterator[tuple[Shape, Any]]:
+    """Split what `shape_columns` returns by its labels, into shapes of arrays and their rows' positions."""
+    numbers = {column: shapes[column].to_numpy(float) for column in family.number_columns}
+    for labels, rows in _text_groups(shapes, family):
+        yield Shape(**labels, **{column: values[rows] for column, values in numbers.items()}), rows
+
+
+def number_curves(shapes: pd.DataFrame, family: Family, *, by_labels: bool = False) -> Array:
+    """Number the curves of what `shape_columns` returns, in the order of the columns' values.
+
+    Unless `by_labels` is set, a curve holds all its dtypes and backends, since those tend to move together.
+
+    >>> from kernelscale.kernels import recognise
+    >>> from kernelscale.measurements import prepare
+    >>> rows = prepare("mamba2", phase="generation").rows  # its decode curves run along the batch
+    >>> int(number_curves(rows, recognise(rows)).max()) + 1
+    4
+    """
+    columns = list(family.columns if by_labels else family.number_columns)
+    fixed = shapes[columns].reset_index(drop=True)
+    for shape, rows in each_kernel(shapes, family):
+        fixed.loc[rows, list(family.swept_columns(shape))] = -1
+    return fixed.groupby(columns).ngroup().to_numpy()
+
+
+def whole_curves(
+    rows: pd.DataFrame, family: Family, most: int, generator: np.random.Generator
+) -> pd.DataFrame:
+    """Up to `most` of these checked rows, as whole curves drawn at random."""
+    curve = number_curves(rows, family)
+    order = generator.permutation(curve.max() + 1)
+    return rows[np.isin(curve, order[np.bincount(curve)[order].cumsum() <= most])]
+
+
+def _text_groups(shapes: pd.DataFrame, family: Family) -> Iterator[tuple[dict[str, Any], Any]]:
+    for rows in shapes.groupby(list(family.text_columns)).indices.values():
+        yield {column: shapes[column].iloc[rows[0]] for column in family.text_columns}, rows
 
 
 def _fill_in(family: Family, shape: Shape, missing: list[str], defaults: Mapping[str, float]) -> None:

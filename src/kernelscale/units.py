@@ -7,7 +7,9 @@ table's median row takes a few times that, and few rows are outside the `PLAUSIB
 import numpy as np
 import pandas as pd
 
-from kernelscale.kernels.base import Array
+from kernelscale.devices import TYPICAL_DEVICE, find_device
+from kernelscale.kernels import Family
+from kernelscale.shapes import each_kernel, number_curves
 
 PLAUSIBLE = (0.05, 500.0)
 LAUNCH_MS = 0.003
@@ -16,13 +18,14 @@ _ROWS = 3
 _MARGIN = 4
 
 
-def suspect_unit(latency_ms: Array, ideal_ms: Array, curve: Array) -> list[str]:
-    """A message for each way in which many rows, or a whole curve, are implausible.
-
-    >>> suspect_unit(np.array([6.0, 8.5]), np.array([0.001, 0.002]), np.zeros(2))
-    ['All 2 latencies are about 1,600 times what the GPU should need. Check the unit: ... latency_us.']
-    """
-    ratio = pd.Series(latency_ms / (LAUNCH_MS + ideal_ms))
+def unit_notes(rows: pd.DataFrame, family: Family, device: str) -> list[str]:
+    """A message for each way in which many checked rows, or a whole curve, have an implausible `latency`."""
+    peaks = find_device(device) or TYPICAL_DEVICE
+    ideal_ms = np.empty(len(rows))
+    for shape, positions in each_kernel(rows, family):
+        ideal_ms[positions] = family.ideal_ms(shape, peaks)
+    ratio = pd.Series(rows.latency.to_numpy() / (LAUNCH_MS + ideal_ms))
+    curve = number_curves(rows, family, by_labels=True)
     low, high = PLAUSIBLE
     many = max(_SHARE * len(ratio), _ROWS)
     messages = []

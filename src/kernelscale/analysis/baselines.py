@@ -12,7 +12,8 @@ import pandas as pd
 from kernelscale.errors import KernelscaleError
 from kernelscale.kernels import Family, Shape
 from kernelscale.labels import rows_like
-from kernelscale.measurements import Measurements, number_curves, prepare, read_measurements, shape_columns
+from kernelscale.measurements import Measurements, prepare, read_measurements
+from kernelscale.shapes import number_curves, shape_columns
 from kernelscale.tables import Source
 
 

@@ -17,7 +17,8 @@ from kernelscale.errors import KernelscaleError, choices
 from kernelscale.estimator import Estimator
 from kernelscale.kernels import Family, Shape, recognise
 from kernelscale.labels import alike, find_label, select
-from kernelscale.measurements import is_usable, shape_columns
+from kernelscale.measurements import is_usable
+from kernelscale.shapes import shape_columns
 
 
 class Nearest(NamedTuple):

@@ -19,7 +19,8 @@ from kernelscale.errors import KernelscaleError, warn
 from kernelscale.estimator import Estimator
 from kernelscale.fitting import fit_laws
 from kernelscale.kernels.base import BOUNDS, Array
-from kernelscale.measurements import Measurements, each_kernel, prepare
+from kernelscale.measurements import Measurements, prepare
+from kernelscale.shapes import each_kernel
 from kernelscale.tables import Source
 
 MIN_SHARED = 10

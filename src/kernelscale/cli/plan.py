@@ -36,7 +36,7 @@ def plan(
 
     import kernelscale as ks
     from kernelscale.analysis.plan.candidates import candidates
-    from kernelscale.measurements import STACK_COLUMNS
+    from kernelscale.carried import STACK_COLUMNS
     from kernelscale.tables.names import LATENCY_EXPONENTS
 
     table: Any = ks.load(list(measured), family=family) if measured else None

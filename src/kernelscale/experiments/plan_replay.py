@@ -13,7 +13,8 @@ from kernelscale.errors import KernelscaleError, choices
 from kernelscale.fitting import MIN_ROWS
 from kernelscale.holdouts import fit_and_predict, metrics, predict_fold
 from kernelscale.kernels.base import Array
-from kernelscale.measurements import Measurements, number_curves, prepare, work
+from kernelscale.measurements import Measurements, prepare, work
+from kernelscale.shapes import number_curves
 from kernelscale.tables import Source
 
 STRATEGIES = ("planned", "rounds", "random", "thinned")

@@ -10,7 +10,8 @@ from kernelscale.errors import KernelscaleError
 from kernelscale.fitting import fit_laws, fit_measurements
 from kernelscale.holdouts import metrics
 from kernelscale.labels import rows_like
-from kernelscale.measurements import Measurements, prepare, whole_curves
+from kernelscale.measurements import Measurements, prepare
+from kernelscale.shapes import whole_curves
 from kernelscale.tables import Source, load
 
 MAX_ROWS = 2000

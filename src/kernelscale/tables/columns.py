@@ -31,10 +31,8 @@ def type_columns(sheet: Sheet, families: Collection[Family], latencies: Collecti
     for name in frame.columns:
         if name in shapes:
             _type_shape(sheet, name, 0 if name in may_be_zero else 1, marks)
-        elif name in sheet.names.texts:
+        elif name in sheet.names.texts or (not latencies and _has_leading_zeros(sheet, name)):
             type_text(sheet, name)
-        elif not sheet.is_typed and not latencies and frame[name].astype(str).str.match(r"0\d+$").any():
-            type_text(sheet, name)  # a list of shapes carries its own names, such as 007, into the output
         elif not sheet.is_typed and name not in latencies:
             frame[name] = _inferred(sheet, name, marks)
         # A shape column that the kernel never sees is not checked, but 12.0 in it still means 12.
@@ -46,6 +44,11 @@ def type_columns(sheet: Sheet, families: Collection[Family], latencies: Collecti
         _use_parts(sheet, parts, marks)
     if present := [name for name in latencies if name in frame]:
         _type_latency(sheet, present, marks)
+
+
+def _has_leading_zeros(sheet: Sheet, name: str) -> bool:
+    """A list of shapes carries its own names, such as 007, into the output."""
+    return not sheet.is_typed and bool(sheet.frame[name].astype(str).str.fullmatch(r"0\d+").any())
 
 
 def _cells(column: pd.Series) -> list[Any]:

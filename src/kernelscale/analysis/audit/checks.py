@@ -12,7 +12,9 @@ from kernelscale.analysis.audit.grid import Array, axes
 from kernelscale.devices import DEVICES, find_device
 from kernelscale.kernels import Family
 from kernelscale.labels import UNSPECIFIED
-from kernelscale.measurements import each_kernel, is_usable, unit_notes
+from kernelscale.measurements import is_usable
+from kernelscale.shapes import each_kernel
+from kernelscale.units import unit_notes
 
 CONFLICT_RATIO = 1.25
 

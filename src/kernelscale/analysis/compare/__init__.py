@@ -14,7 +14,8 @@ from kernelscale.errors import KernelscaleError, warn
 from kernelscale.fitting import MIN_ROWS, fit_laws
 from kernelscale.kernels import Family
 from kernelscale.labels import alike
-from kernelscale.measurements import Measurements, check_measurements, number_curves
+from kernelscale.measurements import Measurements, check_measurements
+from kernelscale.shapes import number_curves
 from kernelscale.tables import Source, Table, read_table
 
 __all__ = ["Comparison", "compare", "compare_tables"]

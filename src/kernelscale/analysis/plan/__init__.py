@@ -11,7 +11,8 @@ from kernelscale.errors import KernelscaleError, warn
 from kernelscale.kernels import Family, recognise
 from kernelscale.kernels.base import Array
 from kernelscale.labels import UNSPECIFIED, find_label
-from kernelscale.measurements import Measurements, read_measurements, shape_columns
+from kernelscale.measurements import Measurements, read_measurements
+from kernelscale.shapes import shape_columns
 from kernelscale.tables import Source, load, read_shapes
 from kernelscale.tables.collection import is_name
 from kernelscale.tables.names import LATENCY_EXPONENTS

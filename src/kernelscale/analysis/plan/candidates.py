@@ -8,7 +8,8 @@ import pandas as pd
 from kernelscale.checks import LARGEST
 from kernelscale.kernels import Family, Shape
 from kernelscale.labels import UNSPECIFIED
-from kernelscale.measurements import each_kernel, number_curves, prepare
+from kernelscale.measurements import prepare
+from kernelscale.shapes import each_kernel, number_curves
 from kernelscale.tables import Source
 
 REASONS = ("hole", "midpoint", "beyond")
