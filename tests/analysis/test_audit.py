@@ -184,7 +184,9 @@ def test_groups_account_for_every_finding():
 
 @needs_collection
 def test_every_family_is_audited():
-    smallest = ks.catalogue().query("rows > 500 or family == 'custom_allreduce' and rows > 100")
+    tables = ks.catalogue()
+    has_only_small_tables = tables.groupby("family").rows.transform("max") <= 500
+    smallest = tables[(tables.rows > 500) | has_only_small_tables & (tables.rows > 100)]
     smallest = smallest.sort_values("rows").drop_duplicates("family")
     assert set(smallest.family) == {name for name, family in FAMILIES.items() if family.is_built_in}
     for name in smallest.name:
