@@ -28,6 +28,29 @@ def test_prefill_kernel_by_hand(work):
     assert with_prefix - flops == 32 * 100 * 50 * 2 * (192 + 128)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "width", "moved"),
+    [("flash_attention", 576 + 512, 576 + 512), ("triton", 576 + 512, 576 + 512), ("trtllm_mla", 320, 640)],
+)
+def test_a_prefill_kernel_has_the_widths_that_it_was_timed_with(work, kernel, width, moved):
+    """In the absorbed form, heads share the key and the value. A module always expands them."""
+    flops, traffic = work("mla_prefill_kernel", **PREFILL, kernel_source=kernel)
+    assert (flops, traffic) == (32 * 5050 * 2 * width, 32 * 100 * moved * 2)
+    assert work("mla_prefill_module", **PREFILL, kernel_source=kernel) == work(
+        "mla_prefill_module", **PREFILL
+    )
+
+
+@pytest.mark.usefixtures("collection")
+def test_sglang_and_trtllm_reach_alike_rates_on_long_prompts():
+    """SGLang's rows take over three times as long, because they do that much more arithmetic."""
+    best_rates = []
+    for stack in ("sglang/0.5.14", "trtllm/1.3.0rc20"):
+        rows = ks.load(f"h200_sxm/{stack}/mla_prefill_kernel").query("kv_cache_dtype == 'bfloat16'")
+        best_rates.append((ks.work(rows)["flops"] / rows.latency).max())
+    assert best_rates[0] == pytest.approx(best_rates[1], rel=0.2)
+
+
 @pytest.mark.parametrize(("gemm_type", "width"), [("bfloat16", 2), ("fp8_block", 1)])
 @pytest.mark.parametrize(("phase", "shape", "tokens"), [("decode", DECODE, 4), ("prefill", PREFILL, 200)])
 def test_a_module_is_its_kernel_and_its_projections(work, phase, shape, tokens, gemm_type, width):
@@ -59,7 +82,7 @@ def test_five_families_with_the_same_columns_are_told_apart(row, family):
 
 @pytest.mark.parametrize(
     "labels",
-    [MODULE | {"op_name": "dsa_context_module"}, {"op_name": "mla_context", "mla_dtype": "fp8_block"}],
+    [MODULE | {"op_name": "glm5_dsa_attn_module"}, {"op_name": "mla_context", "mla_dtype": "fp8_block"}],
 )
 def test_another_kernel_with_these_columns_is_refused(labels):
     with pytest.raises(ks.KernelscaleError, match="describe another kernel"):

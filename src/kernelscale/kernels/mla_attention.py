@@ -23,7 +23,19 @@ MODEL_WIDTH = 7168
 DOWN_WEIGHTS = MODEL_WIDTH * 2112  # into the two latents; every GPU holds all of them
 CACHED_VALUES = 576
 KEY_WIDTH, VALUE_WIDTH = 192, 128
+ABSORBED_WIDTH = 576 + 512
 TILE_HEADS = 16
+# SGLang's collector gives these prefill kernels the latent itself as key and value, as in decode.
+ABSORBED_KERNELS = ("flash_attention", "triton")
+
+
+def is_absorbed(kernel_source: str) -> bool:
+    """Whether this kernel's prefill rows time the absorbed form, with 3.4 times the expanded form's FLOPs.
+
+    >>> is_absorbed("flash_attention"), is_absorbed("trtllm_mla")
+    (True, False)
+    """
+    return kernel_source.lower() in ABSORBED_KERNELS
 
 
 def _decode_counts(s: Shape) -> dict[str, Number]:
@@ -60,8 +72,17 @@ def _prefill_counts(s: Shape) -> dict[str, Number]:
     }
 
 
-def _prefill_work(s: Shape) -> Work:
+def _timed_prefill_counts(s: Shape) -> dict[str, Number]:
+    """The counts of the form that the kernel was timed in."""
     counts = _prefill_counts(s)
+    if is_absorbed(s.kernel_source):
+        # One key and one value serve all heads, so only queries and outputs are moved for each.
+        counts["query_traffic"] = 2 * ABSORBED_WIDTH * counts["per_head"] * s.isl
+        counts["attention_math"] = ABSORBED_WIDTH * counts["per_head"] * s.isl * (s.isl + 1 + 2 * s.step)
+    return counts
+
+
+def _prefill_work(counts: dict[str, Number]) -> Work:
     return Work(counts["attention_math"], counts["query_traffic"])
 
 
@@ -110,7 +131,7 @@ MLA_DECODE_KERNEL = Family(
     matches=lambda table: _is_kernel_table(table, "generation"),
 )
 
-MLA_PREFILL_KERNEL = Family(
+_EXPANDED_PREFILL = Family(
     name="mla_prefill_kernel",
     title="MLA prefill kernel",
     labels=("kernel_source", "mla_dtype", "kv_cache_dtype"),
@@ -133,11 +154,23 @@ MLA_PREFILL_KERNEL = Family(
         Term("per_head", "overhead", "head", "B·h", "attention", "compute", extra=True),
     ),
     counts=_prefill_counts,
-    work=_prefill_work,
+    work=lambda s: _prefill_work(_prefill_counts(s)),
     coordinates=lambda s: (s.batch_size, s.num_heads, s.batch_size * s.num_heads),
     load=lambda s: s.batch_size * s.num_heads * s.isl,
     matches=lambda table: _is_kernel_table(table, "context"),
     beyond_factor=4,
+)
+_FORMULAS = {"query_traffic": "q·B·h·S", "attention_math": "d·B·h·S·(S + 1)"}
+MLA_PREFILL_KERNEL = replace(
+    _EXPANDED_PREFILL,
+    symbols=(
+        f"{_EXPANDED_PREFILL.symbols}; d = 1,088 and q = 2,176 for {' and '.join(ABSORBED_KERNELS)}, whose "
+        "rows time the absorbed form; d = 320 and q = 1,280 for any other kernel"
+    ),
+    terms=tuple(t._replace(formula=_FORMULAS.get(t.name, t.formula)) for t in _EXPANDED_PREFILL.terms),
+    counts=_timed_prefill_counts,
+    work=lambda s: _prefill_work(_timed_prefill_counts(s)),
+    revision=2,
 )
 
 
@@ -193,4 +226,4 @@ def _module(kernel: Family, phase: str, tokens: Callable[[Shape], Number], formu
 
 
 MLA_DECODE_MODULE = _module(MLA_DECODE_KERNEL, "generation", lambda s: s.batch_size, "B")
-MLA_PREFILL_MODULE = _module(MLA_PREFILL_KERNEL, "context", lambda s: s.batch_size * s.isl, "B·S")
+MLA_PREFILL_MODULE = _module(_EXPANDED_PREFILL, "context", lambda s: s.batch_size * s.isl, "B·S")
