@@ -19,6 +19,11 @@ DECODE_CURVES = (
 )
 DELTA_CURVES = "(phase != 'context' or batch_size in (1, 4, 16))"
 RACK = "gb200/trtllm/1.3.0rc10/trtllm_alltoall"
+VLLM = "h200_sxm/vllm/0.24.0"
+SPARSE_CURVES = (
+    "kv_cache_dtype == 'fp8' and gemm_type == 'fp8_block' and not model.str.contains('GLM|Pro')"
+    " and batch_size in (1, 4, 16, 64) and num_heads in (8, 16, 32, 64)"
+)
 # The other families, each with a table of the collection and the rows to keep of it.
 CUTS = {
     "gemm": (f"{TRTLLM}/gemm", "gemm_dtype == 'bfloat16' and n in (512, 2048, 8192) and k in (1024, 4096)"),
@@ -35,6 +40,15 @@ CUTS = {
     "trtllm_alltoall": (RACK, "kernel_source == 'NVLinkTwoSided' and moe_dtype == 'bfloat16'"),
     "deepep_ll": ("h200_sxm/sglang/0.5.12/deepep_ll", "node_num == 1"),
     "deepep_normal": ("h200_sxm/sglang/0.5.12/deepep_normal", "dispatch_sms in (8, 20) and num_topk == 8"),
+    "dsa_decode_module": (f"{VLLM}/dsa_decode_module", SPARSE_CURVES),
+    "dsa_prefill_module": ("b200_sxm/trtllm/1.3.0rc20/dsa_prefill_module", f"{SPARSE_CURVES} and step == 0"),
+    "msa_decode_module": (f"{VLLM}/msa_decode_module", SPARSE_CURVES),
+    "msa_prefill_module": (f"{VLLM}/msa_prefill_module", f"{SPARSE_CURVES} and step == 0"),
+    "csa_decode_module": (f"{VLLM}/csa_decode_module", SPARSE_CURVES),
+    "csa_prefill_module": (f"{VLLM}/csa_prefill_module", f"{SPARSE_CURVES} and step == 0"),
+    "hca_decode_module": (f"{VLLM}/hca_decode_module", SPARSE_CURVES),
+    "hca_prefill_module": (f"{VLLM}/hca_prefill_module", f"{SPARSE_CURVES} and step == 0"),
+    "mhc_module": (f"{VLLM}/mhc_module", "num_tokens > 0"),
 }
 # Tests that fit again take only a part of the two large bundled tables.
 SMALL_PARTS = {
@@ -48,6 +62,7 @@ SMALL_PARTS = {
 WIDTH = {
     "moe": "hidden_size",
     "mamba2": "head_dim",
+    "mhc_module": "hidden_size",
     "gemm": "n",
     "nccl": "num_gpus",
     "custom_allreduce": "num_gpus",

@@ -308,6 +308,14 @@ MARKS = {
     "mla_prefill_kernel": {"mla_dtype": "float16"},
     "mla_decode_module": {"step": 8, "mla_dtype": "float16", "gemm_type": "fp8"},
     "mla_prefill_module": {"mla_dtype": "float16", "gemm_type": "fp8"},
+    "dsa_decode_module": {"op_name": "dsa_generation_module"},
+    "dsa_prefill_module": {"op_name": "dsa_context_module"},
+    "msa_decode_module": {"op_name": "msa_generation_module"},
+    "msa_prefill_module": {"op_name": "msa_context_module"},
+    "csa_decode_module": {"op_name": "dsv4_csa_generation_module"},
+    "csa_prefill_module": {"op_name": "dsv4_csa_context_module"},
+    "hca_decode_module": {"op_name": "dsv4_hca_generation_module"},
+    "hca_prefill_module": {"op_name": "dsv4_hca_context_module"},
 }
 RECOGNISED_BY = {
     "nccl": "allreduce_dtype",

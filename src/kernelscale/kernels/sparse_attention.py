@@ -116,6 +116,14 @@ def find_widths(kind: str, model: str) -> Widths:
     return next((widths for widths in WIDTHS[kind] if widths.name.lower() in model.lower()), WIDTHS[kind][0])
 
 
+def _assumed_widths(kind: str, s: Shape) -> list[str]:
+    name = find_widths(kind, s.model).name
+    if name.lower() in s.model.lower():
+        return []
+    known = " or ".join(widths.name for widths in WIDTHS[kind])
+    return [f"model={s.model!r} does not name {known}, so FLOPs and bytes are counted with {name}'s widths."]
+
+
 def _timed_widths(kind: str, s: Shape) -> Widths:
     """The model's widths, less what this kernel leaves out."""
     widths = find_widths(kind, s.model)
@@ -136,8 +144,8 @@ def _pairs(s: Shape, most: float = np.inf) -> Number:
 
 
 def _is_past(entries: Number, limit: float) -> Number:
-    """0 up to the limit and 1 from 1% above it, so that the law has no jump."""
-    return np.clip(100 * (entries / limit - 1), 0, 1)
+    """0 up to the limit and 1 from a tenth above it, so that the law has no jump."""
+    return np.clip(10 * (entries / limit - 1), 0, 1)
 
 
 def _kv_heads(s: Shape, widths: Widths) -> Number:
@@ -207,19 +215,18 @@ def _counts(s: Shape, widths: Widths) -> dict[str, Number]:
     return _projection_counts(s, widths) | _indexer_counts(s, widths) | _attention_counts(s, widths)
 
 
-def _work(s: Shape, widths: Widths) -> Work:
+def _work(s: Shape, widths: Widths, gemm_share: float = 1, index_share: float = 1) -> Work:
     counts = _counts(s, widths)
-    flops = counts["projection_math"] + counts.get("index_math", 0) + counts["attention_math"]
+    flops = gemm_share * counts["projection_math"] + counts["attention_math"]
+    flops = flops + index_share * counts.get("index_math", 0)
     return Work(flops, counts["weight_traffic"] + counts.get("index_traffic", 0) + counts["cache_traffic"])
 
 
 def _least_work(s: Shape, widths: Widths) -> Work:
     """Projections may run at their own format's peak, the indexer in 4 bits, and attention in either form."""
-    counts = _counts(s, widths._replace(head_width=widths.dense_width, index_bytes=INDEX_WIDTH // 2))
+    least = widths._replace(head_width=widths.dense_width, index_bytes=INDEX_WIDTH // 2)
     bits = precision(s.mla_dtype).math_bits
-    narrow = counts["projection_math"] * precision(s.gemm_type).math_bits + counts.get("index_math", 0) * 4
-    moved = counts["weight_traffic"] + counts.get("index_traffic", 0) + counts["cache_traffic"]
-    return Work(narrow / bits + counts["attention_math"], moved)
+    return _work(s, least, precision(s.gemm_type).math_bits / bits, 4 / bits)
 
 
 # Many rows are timed without a graph. The host's launches then overlap with all that the GPU does.
@@ -266,7 +273,6 @@ def _is_table(op_name: str) -> Callable[[pd.DataFrame], bool]:
 
 def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Family, Family]:
     """The decode and the prefill family of one kind of attention."""
-    names = " or ".join(widths.name for widths in WIDTHS[kind])
     decode = Family(
         name=f"{kind}_decode_module",
         title=f"{kind.upper()} decode with all projections",
@@ -279,10 +285,7 @@ def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Famil
         ignored=("tp_size", "architecture", "compress_ratio"),
         hints=PER_GPU_HINT,
         may_be_zero=("step",),
-        symbols=(
-            f"{_SYMBOLS}{_INDEXER_SYMBOLS if indexer else ''}; the widths are those of {names}, as `model` "
-            f"says, and {WIDTHS[kind][0].name}'s for any other model"
-        ),
+        symbols=_SYMBOLS + _INDEXER_SYMBOLS if indexer else _SYMBOLS,
         terms=(_HOST, *_PROJECTIONS, *indexer, *_ATTENTION),
         counts=lambda s: _counts(s, _timed_widths(kind, s)),
         work=lambda s: _work(s, _timed_widths(kind, s)),
@@ -291,6 +294,7 @@ def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Famil
         load=lambda s: s.batch_size * (s.isl + s.step),
         sweep=lambda _: ("step", "isl"),
         matches=_is_table(f"{upstream}_generation_module"),
+        assumptions=partial(_assumed_widths, kind),
     )
     prefill = replace(
         decode,
