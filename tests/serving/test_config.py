@@ -3,41 +3,205 @@ import json
 import pytest
 
 import kernelscale as ks
+from kernelscale.serving import kernel_shapes
+from kernelscale.serving.config import shipped_configs
 
-# Billions of parameters, in all and per token, as the models are known.
-PUBLISHED = {
-    "meta-llama/Llama-3.1-8B": (8.03, None),
-    "meta-llama/Meta-Llama-3.1-70B": (70.6, None),
-    "Qwen3-0.6B": (0.6, None),
-    "Qwen/Qwen3-32B": (32.8, None),
-    "mistralai/Mixtral-8x7B-v0.1": (46.7, 12.9),
-    "Qwen/Qwen3-235B-A22B": (235, 22),
-    "MiniMaxAI/MiniMax-M2.5": (229, None),
-    "deepseek-ai/DeepSeek-V3": (671, 37),
-    "moonshotai/Kimi-K2-Instruct": (1030, 32),
-    "nvidia/Nemotron-H-56B-Base-8K": (56, None),
-    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": (31.6, 3.6),
-    "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": (120, None),
-    "nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16": (550, None),
+# The parameters of each language model as transformers 5.27.1 builds it from the same config, on PyTorch's
+# meta device. They include norms and biases.
+BUILT = {
+    "MiniMax-M2.5": 228_689_748_992,
+    "MiniMax-M3": 426_174_565_632,
+    "Qwen3-0.6B": 596_049_920,
+    "Qwen3-32B": 32_762_123_264,
+    "Qwen3-235B-A22B": 235_093_634_560,
+    "Qwen3-VL-2B-Instruct": 1_720_574_976,
+    "Qwen3-VL-30B-A3B-Instruct": 30_532_122_624,
+    "Qwen3.5-27B": 26_895_998_464,
+    "Qwen3.5-397B-A17B": 396_346_350_336,
+    "MiMo-7B-Base": 7_622_619_136,
+    "MiMo-V2-Flash": 308_778_768_832,
+    "DeepSeek-V3": 671_026_404_352,
+    "DeepSeek-V3.2": 671_877_929_216,
+    "DeepSeek-V4-Flash": 284_332_230_231,
+    "DeepSeek-V4-Pro-FP8": 1_572_997_179_491,
+    "gemma-4-26B-A4B": 25_233_141_760,
+    "Llama-4-Maverick-17B-128E-Instruct": 400_711_848_960,
+    "Llama-4-Scout-17B-16E-Instruct": 107_769_861_120,
+    "Meta-Llama-3.1-8B": 8_030_261_248,
+    "Meta-Llama-3.1-70B": 70_553_706_496,
+    "Mixtral-8x7B-v0.1": 46_702_792_704,
+    "Kimi-K2-Instruct": 1_026_408_209_408,
+    "Kimi-K2.5": 1_026_408_209_408,
+    "MiniMax-M3-NVFP4": 426_174_565_632,
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 31_577_937_344,
+    "NVIDIA-Nemotron-3-Super-120B-A12B-FP8": 120_668_687_360,
+    "NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16": 549_308_968_960,
+    "Nemotron-H-56B-Base-8K": 56_324_350_464,
+    "gpt-oss-120b": 116_829_156_672,
+    "Step-3.7-Flash": 195_844_496_640,
+    "GLM-5": 743_911_199_232,
+    "GLM-5.2": 743_377_000_704,
 }
+SIZES = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "vocab_size",
+)
+# Types outside the collection, counted in the same way: the sizes above, other keys, and the parameters.
+OUTSIDE = {
+    "Phi-3 mini": (("phi3", 32, 3072, 8192, 32, 32064), {}, 3_821_079_552),
+    "Phi-4": (("phi3", 40, 5120, 17920, 40, 100352), {"num_key_value_heads": 10}, 14_659_507_200),
+    "Mistral 7B": (("mistral", 32, 4096, 14336, 32, 32000), {}, 7_241_732_096),
+    "Gemma 2 2B": (("gemma2", 26, 2304, 9216, 8, 256000), {}, 2_614_341_888),
+    "Gemma 3 4B": (("gemma3_text", 34, 2560, 10240), {"sliding_window": 1024}, 3_880_263_168),
+    "GLM-4.5 Air": (
+        ("glm4_moe", 46, 4096, 10944, 96, 151552),
+        {"head_dim": 128, "n_routed_experts": 128, "moe_intermediate_size": 1408},
+        106_851_586_048,
+    ),
+    "Qwen3-Next": (
+        ("qwen3_next", 48, 2048, 5632, 16, 151936),
+        {"num_experts": 512, "moe_intermediate_size": 512},
+        79_674_391_296,
+    ),
+    "DeepSeek-V2 Lite": (
+        ("deepseek_v2", 27, 2048, 10944, 16, 102400),
+        {"q_lora_rank": None, "first_k_dense_replace": 1, "n_routed_experts": 64, "num_experts_per_tok": 6,
+         "moe_intermediate_size": 1408},
+        15_706_484_224,
+    ),
+    "Kimi Linear": (
+        ("kimi_linear", 27, 2304, 9216, 32, 163840),
+        {"num_experts": 256, "moe_intermediate_size": 1024},
+        49_133_074_464,
+    ),
+}  # fmt: skip
 needs_collection = pytest.mark.usefixtures("collection")
 
 
+def outside(name):
+    sizes, others, _ = OUTSIDE[name]
+    return dict(zip(SIZES, sizes, strict=False)) | others
+
+
 @needs_collection
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_parameter_counts_match_the_published_ones(name):
-    model, (total, active) = ks.read_model(name), PUBLISHED[name]
-    assert model.parameters / 1e9 == pytest.approx(total, rel=0.01)
+@pytest.mark.parametrize("name", BUILT)
+def test_parameter_counts_are_those_that_transformers_builds(name):
+    assert ks.read_model(name).parameters == pytest.approx(BUILT[name], rel=6e-4)
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_so_are_those_of_types_outside_the_collection(name):
+    assert ks.read_model(outside(name)).parameters == pytest.approx(OUTSIDE[name][2], rel=2e-4)
+
+
+@needs_collection
+@pytest.mark.parametrize(
+    ("name", "billions", "active"),
+    [
+        ("Qwen3-235B-A22B", 235, 22),
+        ("Qwen3.5-397B-A17B", 397, 17),
+        ("NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16", 550, 55),
+        ("Llama-3_3-Nemotron-Super-49B-v1", 49, 49),
+        ("Kimi-K3", 2800, None),  # "2.8T" in aiconfigurator-core 0.12.0, sdk/models/kimi_k3.py
+    ],
+)
+def test_counts_agree_with_the_models_names(name, billions, active):
+    model = ks.read_model(name)
+    assert model.parameters / 1e9 == pytest.approx(billions, rel=0.02)
     if active:
-        assert model.active_parameters / 1e9 == pytest.approx(active, rel=0.03)
+        assert model.active_parameters / 1e9 == pytest.approx(active, rel=0.05)
 
 
 @needs_collection
-def test_names_of_other_architectures_and_near_misses_are_refused():
-    with pytest.raises(ks.KernelscaleError, match="model_type='gpt_oss' is not supported"):
-        ks.read_model("openai/gpt-oss-120b")
+def test_every_shipped_config_is_read_and_attends_in_both_phases():
+    for name in shipped_configs():
+        rows = kernel_shapes(name, batch=2, isl=9000, osl=10)
+        assert set(rows.phase[rows.family.str.contains("prefill|decode")]) == {"prefill", "decode"}, name
+    assert len(shipped_configs()) >= 89
+
+
+@needs_collection
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [
+        ("gpt-oss-120b", {"windowed attention": 18, "attention": 18, "MoE": 36}),
+        ("gemma-4-26B-A4B", {"windowed attention": 25, "attention": 5, "MLP": 30, "MoE": 30}),
+        (
+            "Llama-4-Maverick-17B-128E-Instruct",
+            {"chunked attention": 36, "attention": 12, "MLP": 24, "MoE": 24},
+        ),
+        ("Qwen3.5-27B", {"linear attention (GDN)": 48, "attention": 16, "MLP": 64}),
+        ("Kimi-K3", {"linear attention (KDA)": 69, "latent attention": 24, "MLP": 1, "MoE": 92}),
+        ("MiniMax-M3", {"attention": 3, "sparse attention (MSA)": 57, "MLP": 3, "MoE": 57}),
+        ("Llama-3_3-Nemotron-Super-49B-v1", {"attention": 49, "MLP": 80}),
+    ],
+)
+def test_the_layers_are_those_of_the_config(name, kinds):
+    assert ks.read_model(name).kinds == kinds
+
+
+@needs_collection
+def test_a_near_miss_of_a_name_is_refused():
     with pytest.raises(ks.KernelscaleError, match="nearest names are Qwen/Qwen3-32B"):
         ks.read_model("Qwen/Qwen3-32")
+
+
+@pytest.mark.parametrize("kind", ["qwen2_moe", "gemma", "qwen3_moee", None, ["llama"]])
+def test_an_unknown_type_gets_no_hint_of_another(dense, kind):
+    with pytest.raises(ks.KernelscaleError, match="as another type would give a wrong answer") as refusal:
+        ks.read_model(dense | {"model_type": kind})
+    assert "Did you mean" not in str(refusal.value)
+
+
+def test_a_key_left_out_takes_its_own_types_default(dense, latent):
+    def without(config, key):
+        return ks.read_model({name: value for name, value in config.items() if name != key})
+
+    assert ks.read_model(dense | {"model_type": "qwen3", "hidden_size": 1024}).head_dim == 128
+    mixtral = dense | {"model_type": "mixtral", "num_local_experts": 8}
+    assert without(mixtral, "num_key_value_heads").kv_heads == 8
+    assert without(dense, "num_key_value_heads").kv_heads == 32
+    assert ks.read_model(mixtral | {"num_key_value_heads": None}).kv_heads == 32
+    assert without(latent, "first_k_dense_replace").mlp_layers == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "windows"),
+    [
+        ({"model_type": "mistral"}, [4096] * 4),
+        ({"model_type": "mistral", "sliding_window": None}, [None] * 4),
+        ({"model_type": "qwen2", "sliding_window": 64, "max_window_layers": 3}, [None] * 4),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 3}, [None] * 3 + [4096]),
+        ({"model_type": "gemma2"}, [4096, None] * 2),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 3}, [4096, 4096, None, 4096]),
+    ],
+)
+def test_windows_are_where_the_type_puts_them(dense, change, windows):
+    model = ks.read_model(dense | {"num_hidden_layers": 4} | change)
+    assert [layer.window for layer in model.all_layers[:-1:2]] == windows
+
+
+@pytest.mark.parametrize("key", ["layers_block_type", "layer_types"])
+def test_nemotron_h_is_the_same_as_transformers_5_saves_it(hybrid, key):
+    names = {"M": "linear_attention", "*": "full_attention", "-": "mlp"}
+    saved = {key: [names[letter] for letter in hybrid["hybrid_override_pattern"]]}
+    assert ks.read_model(hybrid | saved | {"hybrid_override_pattern": None}) == ks.read_model(hybrid)
+
+
+def test_layers_may_be_changed_one_by_one(dense):
+    model = ks.read_model(dense | {"per_layer_config": {"00": {"head_dim": 64}, "3": {"head_dim": 64}}})
+    assert [layer.head_dim for layer in model.all_layers[:10:2]] == [64, 128, 128, 64, 128]
+
+
+def test_a_nested_language_model_is_read_alone_and_says_so(dense):
+    model = ks.read_model({"model_type": "llava", "text_config": dense, "tie_word_embeddings": True})
+    assert model.all_layers == ks.read_model(dense | {"tie_word_embeddings": True}).all_layers
+    assert "Only the language model" in model.notes[0]
+    assert not ks.read_model(dense).notes
 
 
 def test_counts_need_no_collection(sparse, latent):
@@ -65,13 +229,18 @@ def test_a_quantisation_file_beside_the_config_sets_the_dtype(dense, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma4"}, "model_type='gemma4' is not supported"),
-        ({"sliding_window": 4096}, "sliding_window=4096"),
+        ({"model_type": "gemma4"}, "hidden_size_per_layer_input=256 is not supported"),
+        ({"sliding_window": "wide"}, "sliding_window='wide'"),
+        ({"layer_types": ["full_attention"]}, "no entry for layer 1"),
+        ({"layer_types": ["linear_attention"] * 32}, "layer of type 'linear_attention'"),
+        ({"text_config": [1]}, "text_config=.1. is no JSON object"),
+        ({"num_hidden_layers": 2**24}, "limit of 10,000"),
+        ({"model_type": "nemotron-nas", "block_configs": [{"attention": {"sparsify": [1]}}]}, "sparsify="),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_hidden_layers": "32"}, "num_hidden_layers='32'"),
         ({"num_attention_heads": 0}, "num_attention_heads=0"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
-        ({"model_type": "deepseek_v3"}, "hidden_size=4096 is not supported"),
+        ({"model_type": "deepseek_v3"}, "lacks num_experts"),
         ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "layer of type '\\?'"),
         ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 4}, "more than its 2"),
     ],

@@ -11,6 +11,7 @@ import pytest
 import kernelscale as ks
 from kernelscale.cache import CachedFit
 from kernelscale.cli import main
+from kernelscale.experiments.one_layer import time_layer
 from kernelscale.experiments.scorecard import published
 from kernelscale.serving import calibration, stack
 from kernelscale.serving.timing import fastest
@@ -121,7 +122,7 @@ def test_kernels_without_a_table_are_marked(hybrid):
     found = ks.estimate_serving(hybrid, **ON, **WORK)
     assert set(found.operations.query("group == 'Mamba2'").basis) == {"analytic"}
     assert "Mamba2 scan" in found.notes[0]
-    assert "No serving run" in found.notes[1]
+    assert "No serving run behind the constants and the intervals had Mamba2." in found.notes
 
 
 def test_latent_attention_counts_its_projections_once(latent):
@@ -192,3 +193,32 @@ def test_the_command_gives_the_same_answer(capsys, form):
         assert len(out.splitlines()) == 1 + len(found.operations)
     else:
         assert str(found) in out
+
+
+def test_the_analytic_share_is_that_of_the_operations(hybrid):
+    serving = ks.estimate_serving(hybrid, **ON, **WORK | {"batch": 1})
+    calls = serving.operations
+    life_ms = calls.total_ms * np.where(calls.phase == "decode", WORK["osl"], 1)
+    assert serving.analytic_share == pytest.approx(life_ms[calls.basis == "analytic"].sum() / life_ms.sum())
+    assert f"{serving.analytic_share:.0%} of the kernel time rests on analytic terms" in str(serving)
+
+
+def test_a_window_bounds_the_time_of_decoding_and_a_nested_model_is_noted(dense):
+    config = {"model_type": "mistral3", "text_config": dense | {"model_type": "mistral"}}
+    rows = ks.sweep_serving(config, **ON, batch=8, isl=[4096, 16384], osl=2)
+    full = ks.sweep_serving(dense, **ON, batch=8, isl=[4096, 16384], osl=2)
+    assert rows.decode_step_ms.tolist() == pytest.approx([full.decode_step_ms[0]] * 2, rel=0.05)
+    assert full.decode_step_ms[1] > 1.3 * full.decode_step_ms[0]
+    notes = " ".join(ks.estimate_serving(config, **ON, **WORK).notes)
+    assert "Only the language model" in notes
+    assert "had windowed attention" in notes
+
+
+def test_one_layer_is_its_share_of_the_model(dense):
+    rows = time_layer(dense, "attention", **ON, sequences=32, cached=[100, 2176]).query("cached == 2176")
+    whole = ks.estimate_serving(dense, **ON, **WORK).operations
+    whole = whole.query("phase == 'decode' and group in ('projections', 'attention')")
+    assert 32 * rows.total_ms[rows.group != "element-wise"].sum() == pytest.approx(whole.total_ms.sum())
+    assert set(rows.cache_bytes) == {2177 * 2 * 8 * 128 * 2}
+    with pytest.raises(ks.KernelscaleError, match=r"no 'MoE' layer.*MLP"):
+        time_layer(dense, "MoE", **ON, sequences=1)

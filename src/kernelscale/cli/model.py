@@ -46,6 +46,10 @@ def model(
     memory_share: Annotated[
         float | None, Option(help="Instead, a plain part of the nominal memory for weights and cache.")
     ] = None,
+    all_to_all: Annotated[
+        bool | None,
+        Option(help="With --dp, send tokens only to their experts' GPUs; else as the framework does."),
+    ] = None,
     constant: Annotated[
         list[str] | None,
         Option(
@@ -74,7 +78,7 @@ def model(
     with common.telling_fits():
         if gpu and framework and has_collection():
             asked |= {"version": version, "chunk_tokens": chunk_tokens, "memory_share": memory_share}
-            asked["gpu_memory_utilization"] = gpu_memory_utilization
+            asked |= {"gpu_memory_utilization": gpu_memory_utilization, "all_to_all": all_to_all}
             asked["constants"] = common.parse_pairs(constant)
             text = _whole(estimate_serving(config, gpu=gpu, framework=framework, **asked), form)
         else:
@@ -102,7 +106,9 @@ def _whole(serving: "Serving", form: Format) -> str:
     parts = [printable(f"{stack}; {', '.join(dtypes)}\n{load}\n\n{serving}\n")]
     for phase, title in titles.items():
         rows = serving.operations[serving.operations.phase == phase]
-        parts.append(render(rows.drop(columns=["phase", "table", "shape"]), form, title))
+        share = rows.total_ms[rows.basis == "analytic"].sum() / rows.total_ms.sum()
+        shown = rows.drop(columns=["phase", "table", "shape"])
+        parts.append(render(shown, form, f"{title}, {share:.0%} of it analytic"))
     return "\n".join([*parts, *(f"Note: {note}\n" for note in serving.notes)])
 
 

@@ -1,9 +1,9 @@
 """From a model's `config.json` to time per token: a small layer on top of the estimators.
 
-`config` reads an `architecture`, which is a list of `layers`; `shapes` lists their kernel calls in a `step`;
-`timing` times them with a `stack`'s estimators; `setup` joins these with `memory`; `steady` turns steps into
-TTFT and TPOT; `sweep` and `estimate` present the results. `calibration` fits and scores the three constants
-in `steady`.
+`config` reads one of the `model_types` into an `architecture`, which is a list of `layers`; `shapes` lists
+their kernel calls in a `step`; `timing` times them with a `stack`'s estimators; `setup` joins these with
+`memory`; `steady` turns steps into TTFT and TPOT; `sweep` and `estimate` present the results, with `notes`
+and `doubts`. `calibration` fits and scores the three constants in `steady`.
 """
 
 from kernelscale.serving.architecture import Model

@@ -6,7 +6,17 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any
 
 from kernelscale.errors import KernelscaleError
-from kernelscale.serving.layers import MLP, Attention, Head, LatentAttention, Layer, Mamba2, MoE
+from kernelscale.serving.layers import (
+    MLP,
+    Attention,
+    CompressedAttention,
+    DeltaNet,
+    Head,
+    LatentAttention,
+    Layer,
+    Mamba2,
+    MoE,
+)  # fmt: skip
 from kernelscale.serving.precision import Dtypes
 from kernelscale.serving.step import Split
 
@@ -16,6 +26,8 @@ _SIZES: dict[type[Layer], tuple[str, dict[str, str]]] = {
         "heads": "heads", "kv_heads": "kv_heads", "head_dim": "head_dim", "has_qk_norm": "has_qk_norm",
     }),
     LatentAttention: ("attention_layers", {"heads": "heads"}),
+    CompressedAttention: ("attention_layers", {name: name for name in ("heads", "kv_heads", "head_dim")}),
+    DeltaNet: ("attention_layers", {}),
     Mamba2: ("mamba_layers", {
         "mamba_heads": "heads", "mamba_head_dim": "head_dim", "d_state": "d_state", "n_groups": "n_groups",
         "d_conv": "d_conv", "chunk_size": "chunk_size",
@@ -80,6 +92,9 @@ class Model:
         if self.dtype != self.precision.dense:
             uniform = self.precision._replace(dense=self.dtype, experts=self.dtype, rules=())
             object.__setattr__(self, "precision", uniform)
+        if self.state_bytes == 4 and not self.precision.declared_states:
+            declared = (("mamba_ssm_cache_dtype", "float32"),)
+            object.__setattr__(self, "precision", self.precision._replace(declared_states=declared))
         if self.all_layers:
             sizes = summarise(self.all_layers)
             changed = [name for name, value in sizes.items() if getattr(self, name) != value]
@@ -113,6 +128,11 @@ class Model:
                 if one.role in ("dense", "experts"):
                     weights[layer.dtype(one, dtypes)] += count * int(one.copies) * int(one.n) * int(one.k)
         return weights
+
+    @property
+    def kinds(self) -> dict[str, int]:
+        """How many layers it has of each kind, such as "windowed attention"."""
+        return dict(Counter(layer.kind for layer in self.all_layers[:-1]))
 
     @property
     def layers(self) -> int:
@@ -161,15 +181,13 @@ def summarise(layers: Sequence[Layer]) -> dict[str, Any]:
     sizes: dict[str, Any] = {name: getattr(head, name) for name in ("hidden", "vocabulary", "is_tied")}
     defaults = {one.name: 0 if one.default is MISSING else one.default for one in fields(Model)}
     for counter, names in _SIZES.values():
-        sizes |= {name: defaults[name] for name in (counter, *names, "is_latent", "state_bytes")}
+        sizes |= {name: defaults[name] for name in (counter, *names, "is_latent")}
     for layer in reversed(body):
         counter, names = next(value for kind, value in _SIZES.items() if isinstance(layer, kind))
         sizes[counter] += 1
         sizes |= {name: getattr(layer, own) for name, own in names.items()}
         if isinstance(layer, LatentAttention):
             sizes |= {"is_latent": True, "kv_heads": 1, "head_dim": layer.value_dim}
-        if isinstance(layer, Mamba2) and layer.state_dtype == "float32":
-            sizes["state_bytes"] = 4
     return sizes
 
 
@@ -179,8 +197,6 @@ def _uniform_layers(sizes: dict[str, Any]) -> Iterator[Layer]:
     for kind, module in ((attention, "self_attn"), (Mamba2, "mixer"), (MLP, "mlp"), (MoE, "mlp")):
         counter, names = _SIZES[kind]
         own = {own: sizes[name] for name, own in names.items()}
-        if kind is Mamba2 and sizes["state_bytes"] == 4:
-            own["state_dtype"] = "float32"
         first = sizes["mlp_layers"] if kind is MoE else 0
         for block in range(first, first + sizes[counter]):
             yield kind(hidden=sizes["hidden"], path=f"model.layers.{block}.{module}", **own)

@@ -10,10 +10,11 @@ from kernelscale.errors import KernelscaleError
 from kernelscale.serving.bundled import plain_shape
 from kernelscale.serving.candidates import one_value
 from kernelscale.serving.config import ModelSource
-from kernelscale.serving.frameworks import precision_notes
-from kernelscale.serving.setup import Setup, open_setup
-from kernelscale.serving.steady import SEPARATE_PREFILL, choose_constants
-from kernelscale.serving.step import ELEMENTWISE, Part, Split, Step
+from kernelscale.serving.layers.exchange import can_exchange
+from kernelscale.serving.notes import list_notes
+from kernelscale.serving.setup import open_setup
+from kernelscale.serving.steady import choose_constants
+from kernelscale.serving.step import Part, Split, Step
 from kernelscale.serving.sweep import evaluate, possible
 from kernelscale.serving.timing import Timed
 
@@ -39,6 +40,7 @@ class Serving:
         notes: What was assumed or is unchecked.
         operations: `prefill_ms` and `decode_step_ms` by operation, each with its `basis` and `table`. The
             basis "analytic" marks a term from the GPU's peak rates, which no table backs.
+        analytic_share: The share of the server's kernel time, under this load, that rests on such terms.
     """
 
     ttft_ms: float
@@ -59,12 +61,14 @@ class Serving:
     settings: dict[str, Any]
     notes: tuple[str, ...]
     operations: pd.DataFrame = field(repr=False)
+    analytic_share: float = 0.0
 
     def __str__(self) -> str:
         times = [
             f"TTFT {self.ttft_ms:,.0f} ms (90% interval {self.ttft_low_ms:,.0f} to {self.ttft_high_ms:,.0f})",
             f"TPOT {self.tpot_ms:.1f} ms (90% interval {self.tpot_low_ms:.1f} to {self.tpot_high_ms:.1f})",
             f"{self.tokens_per_s_per_gpu:,.0f} output tokens per second per GPU",
+            f"{self.analytic_share:.0%} of the kernel time rests on analytic terms, which no table backs",
         ]
         memory = f"{self.weights_gib:.1f} GiB of weights and {self.cache_gib:.1f} of cache on each GPU"
         verdict = f"Fits: {memory}, of {self.usable_gib:.1f}" if self.fits else f"Does not fit. {self.reason}"
@@ -98,7 +102,9 @@ def estimate_serving(
             declares FP8). `chunk_tokens`, the most prompt tokens in a step (8,192).
             `gpu_memory_utilization`, with the meaning and default of vLLM's option, SGLang's
             `mem_fraction_static` or TensorRT-LLM's `free_gpu_memory_fraction`. Or else `memory_share`, a
-            plain part of the GPU's nominal memory for weights and cache.
+            plain part of the GPU's nominal memory for weights and cache. `all_to_all`, whether tokens go
+            only to their experts' GPUs where `dp` > 1 and `ep` is all the GPUs. By default TensorRT-LLM sends
+            them so, and the others gather every token on every GPU.
     """
     setup = open_setup(model, gpu, framework, **options)
     chosen = choose_constants(setup.stack.framework, constants or {})
@@ -120,13 +126,14 @@ def estimate_serving(
         "model": setup.model.name, "gpu": stack.device.name, "framework": stack.framework,
         "version": stack.version, "dtype": dtypes.dense, "moe_dtype": dtypes.experts,
         "kv_dtype": dtypes.cache, **asked, "chunk_tokens": setup.chunk_tokens,
-        **setup.budget.settings(split), **chosen._asdict(),
+        "all_to_all": bool(setup.exchange and can_exchange(split)), **setup.budget.settings(split),
+        **chosen._asdict(),
     }  # fmt: skip
     return Serving(
         **found,
         prefill_ms=float(operations.total_ms[operations.phase == "prefill"].sum()),
         settings=settings,
-        notes=tuple(dict.fromkeys(_notes(setup, split, prefill + decode, asked["isl"] + asked["osl"]))),
+        notes=list_notes(setup, split, [prefill, decode], asked["isl"] + asked["osl"]),
         operations=operations,
     )
 
@@ -144,27 +151,3 @@ def _describe(phase: str, timed: list[Timed], steps: int) -> Iterator[dict[str, 
             "table": source.table if source else None,
             "shape": plain_shape(call),
         }
-
-
-def _notes(setup: Setup, split: Split, timed: list[Timed], tokens: int) -> Iterator[str]:
-    model = setup.model
-    yield from (one.source.stand_in for one in timed if one.source and one.source.stand_in)
-    for source in (one.source for one in timed if one.source and one.source.fused_ms):
-        yield (
-            f"Each quantised product counts {1000 * source.fused_ms:.1f} µs less than in its table. "
-            "That is its extra launch time over 16 bits, for work that a server can fuse with other kernels."
-        )
-    untimed = [one.call.name for one in timed if not one.source and one.call.family != ELEMENTWISE]
-    if untimed:
-        names = ", ".join(dict.fromkeys(untimed))
-        yield f"{setup.stack.name} has no timings of: {names}. Each is a lower bound from peak rates."
-    if setup.stack.framework in SEPARATE_PREFILL:
-        yield "This framework's measured runs disagree on burst_share, so set it if you know your traffic."
-    if model.mamba_layers:
-        yield "No serving run of a Mamba2 hybrid was available, so the intervals come from other models."
-    if model.is_latent:
-        yield "The intervals come from models without latent attention; the book scores DeepSeek-V3 apart."
-    yield from precision_notes(model, setup.dtypes, setup.stack.device)
-    yield from setup.budget.notes(split)
-    if tokens > model.max_tokens:
-        yield f"isl + osl is {tokens:,}, past the {model.max_tokens:,} positions in the model's config."

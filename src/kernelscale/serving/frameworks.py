@@ -10,6 +10,7 @@ from kernelscale.devices import Device
 from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError
 from kernelscale.serving.architecture import Model
+from kernelscale.serving.layers import Omissions
 from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import Split
 
@@ -33,6 +34,11 @@ class Framework(NamedTuple):
         mxfp4_on_fp4_gpus: How it runs a checkpoint's MXFP4 on a GPU with 4-bit arithmetic.
         whole_block_roles: The matrices whose slices must be whole FP8 blocks.
         all_or_one: The setting of a split that must be 1 or the number of GPUs, if there is one.
+        separate_prefill: Whether prompts get steps of their own, or join a decode step.
+        exchanges: The families that time its all-to-all between experts, the one that it prefers first.
+        default_exchange: The one that it uses unasked with attention DP. Without one, it gathers all tokens.
+        omissions: What its tables leave out of a layer.
+        shared_kv_before: In its tables of older versions, attention's keys and values shared their memory.
     """
 
     title: str
@@ -48,6 +54,11 @@ class Framework(NamedTuple):
     mxfp4_on_fp4_gpus: str = "w4a8_mxfp4_mxfp8"
     whole_block_roles: tuple[str, ...] = ("dense", "experts")
     all_or_one: Literal["ep", "dp"] | None = None
+    separate_prefill: bool = False
+    exchanges: tuple[str, ...] = ("moe_a2a",)
+    default_exchange: str = ""
+    omissions: Omissions = Omissions()
+    shared_kv_before: str = "0"
 
 
 FRAMEWORKS = {
@@ -71,6 +82,9 @@ FRAMEWORKS = {
         window_pool=0.8,
         state_keys=("mamba_ssm_dtype",),
         float32_state_types=EVERY_TYPE,
+        separate_prefill=True,
+        exchanges=("deepep_ll",),
+        omissions=Omissions(latent_down=True),
     ),
     "trtllm": Framework(
         title="TensorRT-LLM",
@@ -81,6 +95,10 @@ FRAMEWORKS = {
         widens_weights=False,
         whole_block_roles=("experts",),
         all_or_one="dp",
+        exchanges=("trtllm_alltoall", "moe_a2a"),
+        default_exchange="trtllm_alltoall",
+        omissions=Omissions(convolved_values=True),
+        shared_kv_before="1.3.0rc20",
     ),
 }
 _WIDENED = {

@@ -1,47 +1,63 @@
 """One GPU, framework and version of the collection, and the estimators of its tables."""
 
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from kernelscale.cache import find_fit
+from kernelscale.cache import CachedFit, find_fit
 from kernelscale.devices import Device, find_device
-from kernelscale.dtypes import canonical, precision
+from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.estimator import Estimator
-from kernelscale.labels import alike
+from kernelscale.kernels.mla_attention import is_absorbed
+from kernelscale.labels import alike, rows_like
 from kernelscale.serving.precision import WIDE, stand_in
+from kernelscale.serving.step import Rows
 from kernelscale.tables import read_table
 from kernelscale.tables.collection import data_folder, entries
 
 _NEEDED = {"gemm", "prefill_attention", "decode_attention"}
 # In a CUDA graph the smallest product takes 2 to 13 µs. A table that never gets below this timed the host.
 _EAGER_MS = 0.04
+# These kernels are newer than some stacks, and were timed on versions that have no GEMMs of their own.
+_FROM_ANY_VERSION = ("kda", "msa_", "csa_", "hca_", "moe_a2a", "trtllm_alltoall", "deepep_")
+_FITTED_APART = ("head_dim", "window_size")
 _WEIGHT_COLUMNS = ("gemm_dtype", "moe_dtype", "gemm_type")
 # On A100, large GEMMs with 4-bit and 8-bit weights take 0.36 and 0.55 of the 16-bit time at a few tokens.
 _UNPACKING_SHARE = 0.1
 
 
 class Source(NamedTuple):
-    """An estimator, what to take off each of its answers, and what a reader should know about it.
+    """An estimator and its rows, what to take off each answer, and what a reader should know about it.
 
     Where rows of another format stand in, `read_share` scales the part of their time that reads memory.
     """
 
-    estimator: Estimator
+    fit: Callable[[], CachedFit]
     table: str
+    rows: pd.DataFrame
     fused_ms: float = 0.0
     stand_in: str = ""
     read_share: float = 1.0
 
+    @property
+    def estimator(self) -> Estimator:
+        """Fitted when it is first needed."""
+        return self.fit().estimator
+
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """The tables of one GPU, framework and version by family, with NCCL's newest on the same GPU."""
+    """The tables of one GPU, framework and version by family.
+
+    NCCL's newest on the same GPU is among them, and so is the framework's newest for a few recent kernels.
+    """
 
     device: Device
     framework: str
@@ -55,51 +71,78 @@ class Stack:
         """The start of its tables' names."""
         return f"{self.device.name}/{self.framework}/{self.version}"
 
-    def source(self, family: str, shape: Mapping[str, Any]) -> Source | None:
-        """Fit just the rows with this shape's labels. None if the stack did not time the kernel.
+    def rows(self, family: str) -> pd.DataFrame:
+        """The whole table of a family."""
+        if family not in self._rows:
+            self._rows[family] = read_table(self.tables[family]).frame
+        return self._rows[family]
+
+    def lacks(self, family: str) -> bool:
+        """Whether no table times this kernel in the form that a server runs."""
+        if family == "mla_prefill_kernel" and family in self.tables:
+            return all(map(is_absorbed, self.rows(family).kernel_source.unique()))
+        return family not in self.tables
+
+    def source(self, family: str, shape: Mapping[str, Any], wanted: tuple[Rows, ...] = ()) -> Source | None:
+        """Just the `wanted` rows with this shape's labels. None if the stack did not time the kernel.
 
         For a format of weights that was not timed, the nearest stands in. Another missing label is refused.
         """
-        only = {c: value for c, value in shape.items() if isinstance(value, str) or c == "head_dim"}
-        key = family, *only.items()
+        only = {c: value for c, value in shape.items() if isinstance(value, str) or c in _FITTED_APART}
+        key = family, wanted, *only.items()
         if key not in self._sources:
-            self._sources[key] = self._fit(family, only) if family in self.tables else None
+            self._sources[key] = None if self.lacks(family) else self._fit(family, only, wanted)
         return self._sources[key]
 
-    def _fit(self, family: str, only: dict[str, Any]) -> Source | None:
+    def _fit(self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...]) -> Source | None:
         table = self.tables[family]
-        if family not in self._rows:
-            self._rows[family] = read_table(table).frame
-        rows, kept = self._rows[family], {}
-        for column, value in (only | {"window_size": 0}).items():
-            present = rows[column].unique().tolist() if column in rows else []
-            if same := alike(value, present):
+        rows, notes = _wanted_rows(self.rows(family), wanted)
+        if rows.empty:
+            return None
+        chosen = [one.column for one in wanted if one.column in rows]
+        kept: dict[str, Any] = {}
+        for column, value in (only | {"window_size": only.get("window_size", 0)}).items():
+            present = rows[column].unique().tolist() if column in rows and column not in chosen else []
+            if same := alike(value, present) or (column == "window_size" and alike(0, present)):
                 rows, kept[column] = rows[rows[column].isin(same)], same[0]
             elif column in _WEIGHT_COLUMNS and (nearest := stand_in(str(value), present)):
-                return self._borrow(family, only, column, nearest)
-            elif column == "kernel_source":
+                return self._borrow(family, only, wanted, column, nearest)
+            elif column == "kernel_source" and column not in chosen:
                 return None
-            elif present and column not in ("head_dim", "window_size"):  # other sizes can be transferred from
+            elif present and column not in _FITTED_APART:  # other sizes can be transferred from
                 raise KernelscaleError(
                     f"{table} has no {column}={value!r}, and no other stands in for it. "
                     + choices(value, sorted(present))
                 )
-        fused_ms = 0.0
-        if family == "gemm":
-            floors_ms = self._rows[family].groupby(self._rows[family].gemm_dtype.map(canonical)).latency.min()
-            floor_ms = floors_ms[canonical(only["gemm_dtype"])]
-            if only["gemm_dtype"] == "fp8_block" and floor_ms > _EAGER_MS and "fp8" in floors_ms:
-                why = (
-                    f"No fp8_block product in {table} takes under {1000 * floor_ms:.0f} µs, which points to "
-                    "launch overhead that a server with CUDA graphs does not pay. The fp8 rows stand in."
-                )
-                plain = self.source(family, {"gemm_dtype": "fp8"})
-                return plain and plain._replace(stand_in=why)
-            # The benchmark quantises the input in kernels of its own; a server fuses them with others.
-            fused_ms = max(floor_ms - floors_ms.get(canonical(WIDE), floor_ms), 0)
-        return Source(find_fit(table, calibrate=False, **kept).estimator, table, fused_ms)
+        if "model" in chosen:  # checkpoints of one architecture repeat each other's shapes
+            rows = rows[rows.model == rows.model.mode()[0]]
+        labelled = rows_like(self.rows(family), kept)
+        kept |= {c: sorted(rows[c].unique()) for c in chosen if rows[c].nunique() < labelled[c].nunique()}
+        if kept.get("gemm_dtype") == "fp8_block" and (plain := self._plain_fp8()):
+            return plain
+        # The benchmark quantises a GEMM's input in kernels of its own; a server fuses them with others.
+        fused_ms = max(0, rows.latency.min() - self._floor_ms(WIDE)) if family == "gemm" else 0
+        fit = cache(partial(find_fit, table, calibrate=False, **kept))
+        return Source(fit, table, rows, fused_ms, " ".join(f"{table} {note}" for note in notes))
 
-    def _borrow(self, family: str, only: dict[str, Any], column: str, nearest: str) -> Source | None:
+    def _plain_fp8(self) -> Source | None:
+        """The GEMMs without block scales, if those with them timed the host."""
+        floor_ms = self._floor_ms("fp8_block")
+        if floor_ms <= _EAGER_MS or math.isnan(self._floor_ms("fp8")):
+            return None
+        plain = self.source("gemm", {"gemm_dtype": "fp8"})
+        return plain and plain._replace(
+            stand_in=f"No fp8_block product in {plain.table} takes under {1000 * floor_ms:.0f} µs, which "
+            "points to launch overhead that a server with CUDA graphs does not pay. The fp8 rows stand in."
+        )
+
+    def _floor_ms(self, dtype: str) -> float:
+        """The fastest GEMM in a dtype; NaN if there is none."""
+        return float(rows_like(self.rows("gemm"), {"gemm_dtype": dtype}).latency.min())
+
+    def _borrow(
+        self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...], column: str, nearest: str
+    ) -> Source | None:
         why = f"{self.tables[family]} has no {only[column]} rows, so its {nearest} rows stand in."
         share = precision(only[column]).stored_bytes / precision(nearest).stored_bytes
         if share < 1 and column != "gemm_type":  # a whole module also reads its cache
@@ -107,8 +150,20 @@ class Stack:
             why += f" The part of their time that reads memory is scaled by {share:g}."
         else:
             share = 1
-        source = self.source(family, only | {column: nearest})
+        source = self.source(family, only | {column: nearest}, wanted)
         return source and source._replace(stand_in=f"{why} {source.stand_in}".strip(), read_share=share)
+
+
+def _wanted_rows(rows: pd.DataFrame, wanted: tuple[Rows, ...]) -> tuple[pd.DataFrame, list[str]]:
+    """The rows that match, and the notes on those wishes that none meets."""
+    notes = []
+    for column, pattern, otherwise in (one for one in wanted if one.column in rows):
+        matching = [value for value in rows[column].unique() if re.search(pattern, value)]
+        if matching or not otherwise:
+            rows = rows[rows[column].isin(matching)]
+        else:
+            notes.append(otherwise)
+    return rows, notes
 
 
 def open_stack(gpu: str, framework: str, version: str | None = None) -> Stack:
@@ -124,7 +179,7 @@ def _open(folder: Path, gpu: str, framework: str, version: str | None) -> Stack:
         gpus = [path.name for path in sorted(folder.iterdir()) if find_device(path.name)]
         raise KernelscaleError(f"The collection has no GPU {gpu!r}. {choices(gpu, gpus)}")
     stacks: dict[tuple[str, str], dict[str, str]] = {}
-    for entry in found:
+    for entry in (entry for entry in found if version or not entry.is_stub):
         stacks.setdefault((entry.framework, entry.version), {})[entry.family] = entry.name
     whole = [key for key, tables in stacks.items() if tables.keys() >= _NEEDED]
     matching = [key for key in whole if key[0] == framework and version in (None, key[1])]
@@ -134,5 +189,10 @@ def _open(folder: Path, gpu: str, framework: str, version: str | None) -> Stack:
             f"The collection has no tables of both matrix products and attention for {asked!r} on "
             f"{device.name}, and stacks are never mixed. {choices(asked, map(' '.join, whole))}"
         )
-    nccl = {entry.family: entry.name for entry in found if entry.family == "nccl"}
-    return Stack(device, *matching[-1], nccl | stacks[matching[-1]])
+    borrowed = {
+        entry.family: entry.name
+        for entry in found
+        if entry.family == "nccl"
+        or (entry.framework == framework and entry.family.startswith(_FROM_ANY_VERSION))
+    }
+    return Stack(device, *matching[-1], borrowed | stacks[matching[-1]])

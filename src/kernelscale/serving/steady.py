@@ -10,10 +10,9 @@ import pandas as pd
 
 from kernelscale.checks import as_number
 from kernelscale.errors import KernelscaleError, choices
+from kernelscale.serving.frameworks import FRAMEWORKS
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.csv")
-# By default SGLang gives prompts steps of their own. The others add them to a decode step.
-SEPARATE_PREFILL = ("sglang",)
 
 
 class Constants(NamedTuple):
@@ -70,7 +69,7 @@ def steady_state(steps: pd.DataFrame, framework: str, constants: Constants) -> d
     s = {str(name): column.to_numpy() for name, column in steps.items()}
     overhead_ms, burst, others = constants.step_overhead_ms, constants.burst_share, s["running"] - 1
     decode_ms, arrival_ms = s["decode_step_ms"] + overhead_ms, s["arrival_step_ms"] + overhead_ms
-    lost_ms = arrival_ms if framework in SEPARATE_PREFILL else np.maximum(arrival_ms - decode_ms, 0)
+    lost_ms = arrival_ms if FRAMEWORKS[framework].separate_prefill else np.maximum(arrival_ms - decode_ms, 0)
     spread_ms = others * lost_ms * s["chunks"]
     half_burst_ms = others / 2 * (s["burst_step_ms"] + overhead_ms) * s["chunks"] / s["burst_prompts"]
 

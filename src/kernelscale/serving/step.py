@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelscale.kernels.base import Number
 
-ELEMENTWISE = "elementwise"  # no table times these; their shape is `kernels` and `bytes`
+ELEMENTWISE = "elementwise"  # no table times these; their shape is `kernels`, `bytes` and perhaps `flops`
 
 
 class Split(NamedTuple):
@@ -118,11 +118,29 @@ class Step(NamedTuple):
                 yield Launch(calls, part.sequences, part.cached)
 
 
+class Rows(NamedTuple):
+    """The rows of a table whose `column` matches a regular expression, since labels vary between versions.
+
+    If none does, all rows are taken with the note `otherwise`, after the table's name. Without such a note,
+    the table does not time the kernel.
+    """
+
+    column: str
+    pattern: str
+    otherwise: str = ""
+
+
 class Call(NamedTuple):
-    """A kernel that runs `calls` times in a step, with a shape in its family's columns."""
+    """A kernel that runs `calls` times in a step, with a shape in its family's columns.
+
+    `rows` choose among a table's rows, in place of the shape's own labels. `stand_in` says why, if the call
+    is only like the one that a server makes.
+    """
 
     name: str
     group: str
     family: str
     calls: Number
     shape: dict[str, Any]
+    rows: tuple[Rows, ...] = ()
+    stand_in: str = ""

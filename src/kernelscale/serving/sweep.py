@@ -17,6 +17,7 @@ NODE_GPUS = 8  # the most that the collectives were timed on
 _RESULTS = [
     "ttft_ms", "ttft_low_ms", "ttft_high_ms", "tpot_ms", "tpot_low_ms", "tpot_high_ms",
     "tokens_per_s_per_gpu", "decode_step_ms", "weights_gib", "cache_gib", "usable_gib", "max_batch",
+    "analytic_share",
 ]  # fmt: skip
 
 

@@ -34,7 +34,7 @@ def time_call(stack: Stack, call: Call, steps: int) -> Timed:
     made = calls > 0
     shape = {c: v if isinstance(v, str) else np.broadcast_to(v, steps)[made] for c, v in call.shape.items()}
     latency_ms, basis = np.zeros(steps), np.full(steps, ANALYTIC, object)
-    source = stack.source(call.family, call.shape)
+    source = stack.source(call.family, call.shape, call.rows)
     if source is None:
         latency_ms[made] = analytic_ms(stack.device, call.family, shape)
     else:
@@ -42,7 +42,7 @@ def time_call(stack: Stack, call: Call, steps: int) -> Timed:
         if source.read_share < 1:
             found_ms = found_ms * (1 - (1 - source.read_share) * _memory_share(source.estimator, shape))
         latency_ms[made] = np.maximum(found_ms - source.fused_ms, LAUNCH_MS)
-        if source.stand_in:
+        if source.stand_in or call.stand_in:
             basis[made] = "transferred"
     return Timed(call, source, latency_ms, basis, latency_ms * calls)
 
@@ -76,11 +76,12 @@ def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:
     """A launch, plus the longer of moving the bytes and doing the arithmetic at peak rates: a lower bound.
 
     >>> from kernelscale.devices import find_device
-    >>> analytic_ms(find_device("h200_sxm"), "elementwise", {"kernels": 500, "bytes": 4.8e9})
+    >>> float(analytic_ms(find_device("h200_sxm"), "elementwise", {"kernels": 500, "bytes": 4.8e9}))
     2.0
     """
     if family == ELEMENTWISE:
-        return shape["kernels"] * LAUNCH_MS + device.peak_ms(shape["bytes"], "byte")
+        compute_ms = device.peak_ms(shape.get("flops", 0), "FLOP")
+        return shape["kernels"] * LAUNCH_MS + np.maximum(device.peak_ms(shape["bytes"], "byte"), compute_ms)
     kind = find_family(family)
     numbers = {column: 1.0 * value for column, value in shape.items() if not isinstance(value, str)}
     s = Shape(**dict.fromkeys(kind.labels, WIDE) | dict(kind.settings) | shape | numbers)

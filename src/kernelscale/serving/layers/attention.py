@@ -1,16 +1,19 @@
 """Attention that reads every kept token: with keys and values for each head, or with one latent for all."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import Number
+from kernelscale.kernels.mla_attention import CACHED_VALUES, KEY_WIDTH, MODEL_WIDTH, VALUE_WIDTH
 from kernelscale.serving.layers.base import Deployment, Division, Layer, Matrix, sliced, sliced_or_copied
 from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import Call, Split, Step
+
+_PLAIN_HEAD_DIM = 128  # every table of attention has it
 
 
 def attend(name: str, family: str, step: Step, shape: dict[str, Any]) -> Iterator[Call]:
@@ -25,25 +28,45 @@ def attend(name: str, family: str, step: Step, shape: dict[str, Any]) -> Iterato
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Layer):
-    """Multi-head or grouped-query attention."""
+    """Multi-head or grouped-query attention.
 
-    kind = "attention"
+    Attributes:
+        value_dim: The width of a head's values, if it is not `head_dim`.
+        is_chunked: A token sees its own chunk of `window` tokens, not a window that slides with it.
+        gate: Whether each "value" or each "head" of the output has a gate.
+    """
 
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int | None = None
     has_qk_norm: bool = False
+    is_chunked: bool = False
+    gate: Literal["value", "head"] | None = None
+
+    @property
+    def kind(self) -> str:
+        if self.window is None:
+            return "attention"
+        return "chunked attention" if self.is_chunked else "windowed attention"
 
     def local_kv_heads(self, split: Split) -> Number:
         """KV heads on one GPU. With fewer heads than GPUs, each head is copied."""
         return np.maximum(self.kv_heads // split.tp, 1)
 
+    def kv_width(self, split: Split) -> Number:
+        """A token's keys and values on one GPU."""
+        return self.local_kv_heads(split) * (self.head_dim + (self.value_dim or self.head_dim))
+
     def matrices(self, split: Split) -> list[Matrix]:
-        queries = self.heads // split.tp * self.head_dim
-        keys = self.local_kv_heads(split) * self.head_dim
+        heads = self.heads // split.tp
+        values = heads * (self.value_dim or self.head_dim)
+        outputs = heads * self.head_dim + self.kv_width(split) + (values if self.gate == "value" else 0)
+        gate = [Matrix("attention gate", ("g_proj",), heads, self.hidden, "wide")]
         return [
-            Matrix("QKV", ("q_proj", "k_proj", "v_proj"), queries + 2 * keys, self.hidden),
-            Matrix("attention output", ("o_proj",), self.hidden, queries),
+            Matrix("QKV", ("q_proj", "k_proj", "v_proj"), outputs, self.hidden),
+            *(gate if self.gate == "head" else []),
+            Matrix("attention output", ("o_proj",), self.hidden, values),
         ]
 
     def divisions(self, split: Split) -> list[Division]:
@@ -53,7 +76,7 @@ class Attention(Layer):
         ]
 
     def token_bytes(self, split: Split, dtypes: Dtypes) -> Number:
-        return 2 * self.local_kv_heads(split) * self.head_dim * precision(dtypes.cache).stored_bytes
+        return self.kv_width(split) * precision(dtypes.cache).stored_bytes
 
     def kernels(self, step: Step, on: Deployment) -> Iterator[Call]:
         yield from super().kernels(step, on)
@@ -63,19 +86,30 @@ class Attention(Layer):
             "num_key_value_heads": self.local_kv_heads(on.split),
             "head_dim": self.head_dim,
         }
-        yield from attend("{} attention", "{}_attention", step, shape)
+        if self.window and not self.is_chunked:
+            shape["window_size"] = self.window
+        stand_in = ""
+        if self.value_dim not in (None, self.head_dim):
+            stand_in = f"Values are {self.value_dim} wide, but the tables know only one width for a head."
+        for call in attend(f"{{}} {self.kind}", "{}_attention", step, shape):
+            for piece in _chunks(call, self.window) if self.window and self.is_chunked else [call]:
+                yield piece._replace(stand_in=stand_in)
 
     def elementwise(self, on: Deployment) -> list[Number]:
-        rotated = 2 * (self.heads // on.split.tp + self.local_kv_heads(on.split)) * self.head_dim
+        heads = self.heads // on.split.tp
+        rotated = 2 * (heads + self.local_kv_heads(on.split)) * self.head_dim
         norm = [rotated] if self.has_qk_norm else []
-        return [*super().elementwise(on), *norm, rotated]
+        gate = [3 * heads * self.head_dim] if self.gate else []
+        return [*super().elementwise(on), *norm, rotated, *gate]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Layer):
-    """Multi-head latent attention (MLA). The defaults are DeepSeek-V3's widths, which the tables time."""
+    """Multi-head latent attention (MLA). The defaults are DeepSeek-V3's widths, which the tables time.
 
-    kind = "latent attention"
+    For other widths, a kernel is asked for as many heads or tokens as give the same work. A `query_rank` of 0
+    means that queries have no latent.
+    """
 
     heads: int
     query_rank: int = 1536
@@ -83,15 +117,28 @@ class LatentAttention(Layer):
     nope_dim: int = 128
     rope_dim: int = 64
     value_dim: int = 128
+    has_gate: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "latent attention"
 
     def matrices(self, split: Split) -> list[Matrix]:
-        heads = self.heads // split.tp
+        heads, hidden = self.heads // split.tp, self.hidden
         latents = self.query_rank + self.kv_rank + self.rope_dim
+        queries, values = heads * (self.nope_dim + self.rope_dim), heads * self.value_dim
+        if self.query_rank:
+            down = Matrix("latent down", ("q_a_proj", "kv_a_proj_with_mqa"), latents, hidden)
+            query = Matrix("query up", ("q_b_proj",), queries, self.query_rank)
+        else:
+            down = Matrix("latent down", ("kv_a_proj_with_mqa",), latents, hidden)
+            query = Matrix("query", ("q_proj",), queries, hidden)
         return [
-            Matrix("latent down", ("q_a_proj", "kv_a_proj_with_mqa"), latents, self.hidden),
-            Matrix("query up", ("q_b_proj",), heads * (self.nope_dim + self.rope_dim), self.query_rank),
-            Matrix("key-value up", ("kv_b_proj",), heads * (self.nope_dim + self.value_dim), self.kv_rank),
-            Matrix("attention output", ("o_proj",), self.hidden, heads * self.value_dim),
+            down,
+            query,
+            Matrix("key-value up", ("kv_b_proj",), heads * self.nope_dim + values, self.kv_rank),
+            *([Matrix("attention gate", ("g_proj",), values, hidden)] if self.has_gate else []),
+            Matrix("attention output", ("o_proj",), hidden, values),
         ]
 
     def divisions(self, split: Split) -> list[Division]:
@@ -102,8 +149,9 @@ class LatentAttention(Layer):
         return (self.kv_rank + self.rope_dim) * precision(dtypes.cache).stored_bytes
 
     def is_module(self, on: Deployment) -> bool:
-        """Whether the stack timed the kernel only together with its projections."""
-        return "mla_decode_module" in on.families and "mla_decode_kernel" not in on.families
+        """Whether the stack timed this kernel only together with these projections."""
+        is_timed = replace(self, has_gate=False) == LatentAttention(hidden=MODEL_WIDTH, heads=self.heads)
+        return is_timed and on.lacks("mla_decode_kernel") and not on.lacks("mla_decode_module")
 
     def kernels(self, step: Step, on: Deployment) -> Iterator[Call]:
         heads, matrices = self.heads // on.split.tp, self.matrices(on.split)
@@ -111,17 +159,64 @@ class LatentAttention(Layer):
         if self.is_module(on):
             shape["gemm_type"] = self.dtype(matrices[-1], on.dtypes)
             yield from attend("MLA {} with projections", "mla_{}_module", step, shape)
+            if self.has_gate:
+                yield self.gemm(matrices[-2], step.tokens, on.dtypes)
             return
         for matrix in matrices:
-            # Decoding absorbs this matrix into the two small products below.
+            # Decoding absorbs this matrix into two small products.
             rows = step.prompt_tokens if matrix.name == "key-value up" else step.tokens
             yield self.gemm(matrix, rows, on.dtypes)
-        yield from attend("MLA {}", "mla_{}_kernel", step, shape)
-        for calls, batch, _ in step.decodes():
-            for name, op_name in (("query absorption", "mla_gen_pre"), ("value expansion", "mla_gen_post")):
-                shape = {"op_name": op_name, "bmm_dtype": WIDE, "num_tokens": batch, "num_heads": heads}
-                yield Call(f"MLA {name}", "projections", "mla_bmm", calls, shape)
+        for call in attend("MLA {}", "mla_{}_kernel", step, shape):
+            yield from self._decode(call) if "step" in call.shape else [self._prefill(call, on)]
+
+    def _prefill(self, call: Call, on: Deployment) -> Call:
+        """Servers expand the latents of a prompt into keys and values for each head, in 16 bits."""
+        width = self.nope_dim + self.rope_dim + self.value_dim
+        if not on.lacks(call.family) or on.lacks("prefill_attention"):
+            return _with_equal_work(call, "num_heads", width / (KEY_WIDTH + VALUE_WIDTH))
+        heads = np.ceil(call.shape["num_heads"] * width / (2 * _PLAIN_HEAD_DIM)).astype(int)
+        plain = {"kv_cache_dtype": WIDE, "num_heads": heads, "num_key_value_heads": heads}
+        return call._replace(
+            family="prefill_attention",
+            shape=call.shape | plain | {"head_dim": _PLAIN_HEAD_DIM},
+            stand_in="This stack has no rows of latent attention in the expanded form that a server runs on "
+            "a prompt. Plain attention with the same FLOPs and bytes stands in.",
+        )
+
+    def _decode(self, call: Call) -> Iterator[Call]:
+        yield _with_equal_work(call, "step", (self.kv_rank + self.rope_dim) / CACHED_VALUES)
+        sizes = {"num_tokens": call.shape["batch_size"], "num_heads": call.shape["num_heads"]}
+        for name, op_name, width in (
+            ("MLA query absorption", "mla_gen_pre", self.nope_dim),
+            ("MLA value expansion", "mla_gen_post", self.value_dim),
+        ):
+            bmm = Call(
+                name, "projections", "mla_bmm", call.calls, {"op_name": op_name, "bmm_dtype": WIDE} | sizes
+            )
+            yield _with_equal_work(bmm, "num_heads", width * self.kv_rank / (128 * 512))
 
     def elementwise(self, on: Deployment) -> list[Number]:
         norms = [] if self.is_module(on) else [2 * (self.query_rank + self.kv_rank)]
-        return [*super().elementwise(on), *norms]
+        gate = [3 * (self.heads // on.split.tp) * self.value_dim] if self.has_gate else []
+        return [*super().elementwise(on), *norms, *gate]
+
+
+def _with_equal_work(call: Call, column: str, ratio: float) -> Call:
+    """A call of a latent kernel whose widths are `ratio` times the timed ones."""
+    if ratio == 1:
+        return call
+    return call._replace(
+        shape=call.shape | {column: np.ceil(call.shape[column] * ratio).astype(int)},
+        stand_in="Latent attention was timed at DeepSeek-V3's widths, so shapes with equal work stand in.",
+    )
+
+
+def _chunks(call: Call, size: int) -> Iterator[Call]:
+    """A call of chunked attention, in which each chunk is a sequence of its own."""
+    if "step" in call.shape:
+        yield call._replace(shape=call.shape | {"step": call.shape["step"] % size})
+        return
+    whole, rest = np.divmod(call.shape["isl"], size)
+    chunks = {"batch_size": whole * call.shape["batch_size"], "isl": size}
+    yield call._replace(calls=np.where(whole > 0, call.calls, 0), shape=call.shape | chunks)
+    yield call._replace(calls=np.where(rest > 0, call.calls, 0), shape=call.shape | {"isl": rest})

@@ -1,7 +1,8 @@
 """What every kind of layer has: matrices, small kernels between them, a cache, and a sum over GPUs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,12 +12,31 @@ from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import Call, Split, Step
 
 
+class Omissions(NamedTuple):
+    """What a framework's tables leave out of a layer.
+
+    Attributes:
+        latent_down: The DSA modules lack their first projection.
+        convolved_values: A gated DeltaNet's convolution covers only the keys.
+    """
+
+    latent_down: bool = False
+    convolved_values: bool = False
+
+
 class Deployment(NamedTuple):
-    """How a model is run. `families` are those that the stack has tables of."""
+    """How a model is run and timed.
+
+    Attributes:
+        lacks: Whether the stack has no table of a family.
+        exchange: The family of the all-to-all that carries tokens to their experts, if the server uses one.
+    """
 
     split: Split
     dtypes: Dtypes
-    families: Collection[str] = ()
+    lacks: Callable[[str], bool] = lambda _: False
+    omissions: Omissions = Omissions()
+    exchange: str = ""
 
 
 class Matrix(NamedTuple):
@@ -55,12 +75,16 @@ class Layer:
         path: The Hugging Face name of its module, which a checkpoint's lists of precisions refer to.
     """
 
-    kind: ClassVar[str]
     group: ClassVar[str] = "projections"  # under which its matrices are listed
 
     hidden: int
     window: int | None = None
     path: str = field(default="", compare=False)
+
+    @property
+    def kind(self) -> str:
+        """What people call this kind of layer."""
+        return type(self).__name__
 
     def matrices(self, split: Split) -> list[Matrix]:
         """All its weights on one GPU, but for norms, biases and convolutions."""
@@ -90,7 +114,7 @@ class Layer:
     def activation_width(self, split: Split) -> Number:
         """The 16-bit values per token that are alive at once: those around its widest matrices."""
         matrices = self.matrices(split)
-        return np.max(np.broadcast_arrays(*(one.n for one in matrices[:-1])), axis=0) + matrices[-1].k
+        return reduce(np.maximum, (one.n for one in matrices[:-1])) + matrices[-1].k
 
     def calls(self, step: Step, on: Deployment) -> Iterator[Call]:
         """One GPU's timed kernels in a step, which is given over all GPUs."""

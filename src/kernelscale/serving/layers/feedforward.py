@@ -1,15 +1,22 @@
 """Layers that treat each token alone: the MLP, the mixture of experts, and the two ends of the model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from kernelscale.kernels.base import Number
 from kernelscale.serving.layers.base import Deployment, Division, Layer, Matrix, nccl, sliced
-from kernelscale.serving.step import Call, Split, Step
+from kernelscale.serving.layers.exchange import exchange
+from kernelscale.serving.step import Call, Rows, Split, Step
 
 ROUTING = "power_law_1.01"  # the milder of the two uneven routings that the tables have
+_GATED = Rows("kernel_source", "^(?!.*nongated)")
+_NOT_GATED = Rows(
+    "kernel_source",
+    "nongated",
+    "marks no kernel as non-gated. Only its rows at Nemotron-3's widths time such experts.",
+)
 
 
 def _up_and_down(name: str, prefix: str, hidden: int, width: Number, is_gated: bool) -> list[Matrix]:
@@ -24,7 +31,7 @@ def _up_and_down(name: str, prefix: str, hidden: int, width: Number, is_gated: b
 class MLP(Layer):
     """Two matrices around an activation, and a third for its gate."""
 
-    kind = group = "MLP"
+    group = "MLP"
 
     width: int
     is_gated: bool = True
@@ -49,14 +56,14 @@ class MoE(Layer):
         shared_path: The shared expert's Hugging Face name.
     """
 
-    kind = group = "MoE"
+    group = "MoE"
 
     experts: int
     topk: int
     width: int
     expert_input: int
     shared_width: int = 0
-    shared_path: str = "shared_experts"
+    shared_path: str = field(default="shared_experts", compare=False)
     is_gated: bool = True
 
     def routed(self, split: Split) -> list[Matrix]:
@@ -102,12 +109,10 @@ class MoE(Layer):
             "topk": self.topk, "num_experts": self.experts, "moe_tp_size": split.gpus // split.ep,
             "moe_ep_size": split.ep,
         }  # fmt: skip
-        yield Call("routed experts", self.group, "moe", 1, shape)
+        yield Call("routed experts", self.group, "moe", 1, shape, (_GATED if self.is_gated else _NOT_GATED,))
         total = self.all_reduce(own, split)
         yield total._replace(calls=np.where(split.dp > 1, 0, total.calls))
-        size = step.tokens * self.expert_input
-        yield nccl("gather for experts", "all_gather", split.dp > 1, size, split.gpus)
-        yield nccl("scatter from experts", "reduce_scatter", split.dp > 1, size, split.gpus)
+        yield from exchange(step, on, shape)
 
     def kernels(self, step: Step, on: Deployment) -> Iterator[Call]:
         for matrix in self.matrices(on.split):
@@ -126,7 +131,7 @@ class MoE(Layer):
 class Head(Layer):
     """The embedding and the output head, both sliced by vocabulary. If tied, they are one matrix."""
 
-    kind = group = "output head"
+    group = "output head"
 
     vocabulary: int
     is_tied: bool = False

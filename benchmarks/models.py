@@ -1,0 +1,116 @@
+"""What is made of each of the collection's configs, as shipped: `python -m benchmarks.models`.
+
+A model runs on a stack if some split of one node starts there with room for a request, and the stack's tables
+have its cache's dtype. That takes no fit, and says nothing of whether that version has code for the model.
+Each model is then timed on one stack, with the fewest GPUs that hold the `WORK`.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+import typer
+
+import kernelscale as ks
+from benchmarks.scoring import write
+from kernelscale.serving import Model
+from kernelscale.serving.config import shipped_configs
+from kernelscale.serving.frameworks import FRAMEWORKS, refusal
+from kernelscale.serving.setup import open_setup
+from kernelscale.serving.shapes import step_calls
+from kernelscale.serving.stack import open_stack
+from kernelscale.serving.step import Part, Split, Step
+from kernelscale.tables.collection import entries
+
+WORK = {"batch": 32, "isl": 4096, "osl": 512}
+TIMED_ON = "b300_sxm/vllm"  # the GPU holds every model, and has arithmetic in every format
+SPLITS = [
+    Split(),
+    *(split for n in (2, 4, 8) for split in (Split(tp=n), Split(tp=n, ep=n), Split(ep=n, dp=n))),
+]
+SHARES = {
+    "measured": ("measured", "interpolated"),
+    "extrapolated": ("extrapolated", "transferred"),
+    "analytic": ("analytic",),
+}
+
+
+def stacks() -> Iterator[str]:
+    """Each GPU and framework that has a stack, as `gpu/framework`."""
+    for gpu in dict.fromkeys(entry.gpu for entry in entries()):
+        for framework in FRAMEWORKS:
+            with suppress(ks.KernelscaleError):
+                open_stack(gpu, framework)
+                yield f"{gpu}/{framework}"
+
+
+def find_split(model: Model, stack: str) -> Split:
+    """The first split that holds the `WORK`, or else the one that holds the most. Refuses if none starts."""
+    setup = open_setup(model, *stack.split("/"))
+    splits = [
+        split
+        for split in SPLITS
+        if not model.objection(split) and not refusal(setup.budget.framework, model, split, setup.dtypes)
+    ]
+    held = setup.memory(pd.DataFrame(splits).assign(**WORK)).max_batch.clip(upper=WORK["batch"])
+    if not held.any():
+        raise ks.KernelscaleError(f"One node of {stack} has no room for it.")
+    split = splits[held.argmax()]
+    step = Step((Part(1, WORK["isl"]), Part(1, 1, WORK["isl"])))
+    for call in step_calls(model.groups(setup.dtypes), step, setup.deployment(split)):
+        setup.stack.source(call.family, call.shape, call.rows)  # refuses a dtype that nothing stands in for
+    return split
+
+
+def time_model(model: Model, stack: str, split: Split) -> dict[str, Any]:
+    """The estimate on one stack, and the share of each phase's kernel time that has each basis."""
+    gpu, framework = stack.split("/")
+    serving = ks.estimate_serving(model, gpu=gpu, framework=framework, **split._asdict(), **WORK)
+    row = {name: serving.settings[name] for name in ("gpu", "framework", "version", *Split._fields, *WORK)}
+    row |= {name: getattr(serving, name) for name in ("fits", "weights_gib", "ttft_ms", "tpot_ms")}
+    for phase, calls in serving.operations.groupby("phase", sort=False):
+        for name, bases in SHARES.items():
+            row[f"{phase}_{name}"] = calls.total_ms[calls.basis.isin(bases)].sum() / calls.total_ms.sum()
+    return row | {"doubts": " ".join(note for note in serving.notes if note.startswith("Doubt"))}
+
+
+def describe(name: str, all_stacks: list[str]) -> dict[str, Any]:
+    """One row of the results."""
+    try:
+        model = ks.read_model(name)
+    except ks.KernelscaleError as error:
+        return {"model": name, "refusal": str(error)}
+    row = {
+        "model": name,
+        "refusal": "",
+        "model_type": model.model_type,
+        "parameters": model.parameters,
+        "active_parameters": model.active_parameters,
+        "layers": "; ".join(f"{count} {kind}" for kind, count in model.kinds.items()),
+        "dtypes": "; ".join(dtype for dtype, _ in model.weights_by_dtype(model.precision).most_common()),
+        "kv_dtype": model.precision.cache,
+        "text_only": bool(model.notes),
+    }
+    splits, refusals = {}, {}
+    for stack in all_stacks:
+        try:
+            splits[stack] = find_split(model, stack)
+        except ks.KernelscaleError as error:
+            refusals[stack] = str(error)
+    if not splits:
+        return row | {"refusal": refusals[TIMED_ON]}
+    stack = TIMED_ON if TIMED_ON in splits else next(iter(splits))
+    return row | {"stacks": "; ".join(splits)} | time_model(model, stack, splits[stack])
+
+
+def main() -> None:
+    """Write `models.csv`."""
+    all_stacks = list(stacks())
+    rows = pd.DataFrame([describe(name, all_stacks) for name in shipped_configs()])
+    write("models", rows.round(3))
+    print(f"{rows.tpot_ms.notna().sum()} of {len(rows)} configs have a TTFT and a TPOT.")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,50 @@
+"""One layer of a model on its own, so that kinds of layer and splits can be set side by side."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.serving.candidates import Values
+from kernelscale.serving.config import ModelSource
+from kernelscale.serving.setup import open_setup
+from kernelscale.serving.shapes import step_calls
+from kernelscale.serving.step import Part, Split, Step
+from kernelscale.serving.timing import time_call
+
+
+def time_layer(
+    model: ModelSource, kind: str, *, gpu: str, framework: str, sequences: Values, new: Values = 1,
+    cached: Values = 0, tp: int = 1, ep: int = 1, dp: int = 1, **options: Any,
+) -> pd.DataFrame:  # fmt: skip
+    """The operations of a model's first layer of a kind, for every combination of the sizes given.
+
+    In a step, `sequences` over all GPUs each add `new` tokens to `cached` ones. A row has the `total_ms` of
+    one operation on one GPU, its `basis` and `stand_in` note, and the `cache_bytes` that one sequence then
+    holds in this layer. `kind` is one of `Model.kinds`, and `options` are those of `estimate_serving`::
+
+        rows = time_layer("Qwen/Qwen3-32B", "attention", gpu="h200_sxm", framework="vllm",
+                          sequences=32, cached=[1024, 8192, 65536])
+        rows.groupby("cached").total_ms.sum()
+    """
+    setup, split = open_setup(model, gpu, framework, **options), Split(tp, ep, dp)
+    if kind not in setup.model.kinds:
+        raise KernelscaleError(
+            f"{setup.model.name} has no {kind!r} layer. {choices(kind, setup.model.kinds)}"
+        )
+    if objection := setup.model.objection(split):
+        raise KernelscaleError(objection)
+    layer = next(layer for layer in setup.model.all_layers if layer.kind == kind)
+    sizes = [np.atleast_1d(np.array(values)) for values in (sequences, new, cached)]
+    steps = pd.MultiIndex.from_product(sizes, names=Part._fields).to_frame(index=False)
+    part = Part(*steps.to_numpy().T)
+    steps["cache_bytes"] = layer.cache_bytes(part.cached + part.new, split, setup.dtypes)
+
+    parts = []
+    for call in step_calls([(1, layer)], Step((part,)), setup.deployment(split)):
+        _, source, _, basis, total_ms = time_call(setup.stack, call, len(steps))
+        stand_in = f"{call.stand_in} {source.stand_in}".strip() if source else ""
+        timed = steps.assign(group=call.group, operation=call.name, total_ms=total_ms, basis=basis)
+        parts.append(timed.assign(stand_in=stand_in)[total_ms > 0])
+    return pd.concat(parts).sort_index(kind="stable").reset_index(drop=True)

@@ -1,0 +1,127 @@
+"""Which rows of the collection answer each call, and what is said of them. Nothing here is fitted."""
+
+from dataclasses import replace
+
+import pytest
+
+import kernelscale as ks
+from kernelscale.serving.doubts import doubts
+from kernelscale.serving.setup import open_setup
+from kernelscale.serving.shapes import step_calls
+from kernelscale.serving.stack import open_stack
+from kernelscale.serving.step import Call, Part, Split, Step
+
+pytestmark = pytest.mark.usefixtures("collection")
+PROMPT, DECODE = Part(1, 8192), Part(32, 1, 8192)
+
+
+def planned(model, stack, part, split=(1, 1, 1), **options):
+    """The stack, and a step's calls by name."""
+    setup = open_setup(model, *stack.split("/"), **options)
+    calls = step_calls(setup.model.groups(setup.dtypes), Step((part,)), setup.deployment(Split(*split)))
+    return setup.stack, {call.name: call for call in calls}
+
+
+def source(stack, call):
+    return stack.source(call.family, call.shape, call.rows)
+
+
+def test_experts_without_a_gate_take_the_kernel_without_one(sparse):
+    for model, is_gated in (("NVIDIA-Nemotron-3-Super-120B-A12B-FP8", False), (sparse, True)):
+        stack, calls = planned(model, "h200_sxm/trtllm", DECODE, (2, 1, 1))
+        kernels = source(stack, calls["routed experts"]).fit.__wrapped__.keywords["kernel_source"]
+        assert {"nongated" not in kernel for kernel in kernels} == {is_gated}
+
+
+def test_a_prompt_is_not_timed_in_the_absorbed_form(latent):
+    _, calls = planned(latent, "h200_sxm/sglang", PROMPT, (8, 1, 1))
+    call = calls["MLA prefill"]
+    assert call.family == "prefill_attention"
+    assert 2 * call.shape["num_heads"] * call.shape["head_dim"] == 16 * (192 + 128)
+    assert "expanded form" in call.stand_in
+    assert planned(latent, "h200_sxm/trtllm", PROMPT)[1]["MLA prefill"].family == "mla_prefill_kernel"
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "column", "values"),
+    [
+        ("gpt-oss-20b", "decode windowed attention", "window_size", {128}),
+        ("Step-3.7-Flash", "decode windowed attention", "window_size", {0}),
+        ("Qwen3.5-27B", "GDN convolution update", "kernel_source", {"causal_conv1d_update"}),
+        ("Kimi-K3", "KDA state update", "kernel_source", {"fused_recurrent_kda_packed_decode"}),
+        ("GLM-5-FP8", "DSA decode with projections", "model", {"zai-org/GLM-5"}),
+        ("DeepSeek-V3.2", "DSA decode with projections", "model", {"deepseek-ai/DeepSeek-V3.2"}),
+        ("MiniMax-M3", "MSA decode with projections", "model", {"MiniMaxAI/MiniMax-M3"}),
+        ("DeepSeek-V4-Flash", "CSA decode with projections", "model", {"sgl-project/DeepSeek-V4-Flash-FP8"}),
+    ],
+)
+def test_a_layer_is_timed_by_its_own_rows(model, name, column, values):
+    stack, calls = planned(model, "h200_sxm/vllm", DECODE)
+    assert set(source(stack, calls[name]).rows[column]) == values
+
+
+def test_what_a_frameworks_rows_leave_out_is_added():
+    stack, calls = planned("GLM-5.2-FP8", "h200_sxm/sglang", DECODE)
+    assert calls["latent down"].calls == 78
+    skipping = source(stack, calls["DSA decode with projections, no indexer"]).rows
+    assert set(skipping.op_name) == {"dsa_generation_module_skip_indexer"}
+    assert "latent down" not in planned("GLM-5.2-FP8", "h200_sxm/vllm", DECODE)[1]
+    convolution = planned("Qwen3.5-27B", "h200_sxm/trtllm", DECODE)[1]["GDN convolution update"]
+    assert convolution.shape["num_k_heads"] == 2 * 16 + 48
+
+
+@pytest.mark.parametrize(
+    ("stack", "split", "all_to_all", "family"),
+    [
+        ("gb200/trtllm", (1, 4, 4), None, "trtllm_alltoall"),
+        ("gb200/trtllm", (1, 4, 4), False, "nccl"),
+        ("gb200/trtllm", (1, 1, 4), None, "nccl"),
+        ("h200_sxm/trtllm", (1, 8, 8), None, "nccl"),
+        ("h200_sxm/trtllm", (1, 8, 8), True, "moe_a2a"),
+        ("h200_sxm/vllm", (1, 8, 8), None, "nccl"),
+        ("h200_sxm/vllm", (1, 8, 8), True, "moe_a2a"),
+        ("h200_sxm/sglang", (1, 8, 8), True, "deepep_ll"),
+    ],
+)
+def test_tokens_reach_their_experts_as_the_framework_sends_them(sparse, stack, split, all_to_all, family):
+    stack, calls = planned(sparse, stack, DECODE, split, all_to_all=all_to_all)
+    exchange = [call for call in calls.values() if call.group == "collectives"]
+    assert {call.family for call in exchange} == {family}
+    assert all(call.calls == 94 and source(stack, call) for call in exchange)
+    if family != "nccl":
+        assert {call.shape.get("num_tokens") or call.shape["num_token"] for call in exchange} == {
+            32 / split[2]
+        }
+
+
+def test_an_all_to_all_that_no_table_times_is_refused(sparse):
+    with pytest.raises(ks.KernelscaleError, match="No table times the all-to-all of vLLM on l40s"):
+        open_setup(sparse, "l40s", "vllm", all_to_all=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "stack", "part", "options", "name", "words"),
+    [
+        ("Qwen3-235B-A22B", "h200_sxm/vllm", DECODE, {"dtype": "fp8"}, "routed experts", "as long in fp8 as"),
+        ("Qwen3-235B-A22B", "h200_sxm/vllm", DECODE, {"dtype": "fp8_block"}, "routed experts", None),
+        ("DeepSeek-V3", "h200_sxm/sglang", DECODE, {"kv_dtype": "fp8"}, "MLA decode", "as long in fp8 as"),
+        ("GLM-5", "h200_sxm/vllm", Part(1, 128), {}, "DSA prefill with projections", "near its floor"),
+        ("MiniMax-M3", "h200_sxm/trtllm", PROMPT, {}, "MSA prefill with projections", "peak rates need"),
+        ("Qwen3-235B-A22B", "a100_sxm/trtllm", DECODE, {}, "decode attention", "keys alone"),
+    ],
+)
+def test_doubtful_rows_are_named(model, stack, part, options, name, words):
+    stack, calls = planned(model, stack, part, (8, 8, 1), **options)
+    said = " ".join(doubts(stack, source(stack, calls[name]), calls[name]))
+    assert words in said if words else not said
+
+
+@pytest.mark.parametrize(("factor", "words"), [(0.01, "faster than the GPU's peak"), (4, "far from its")])
+def test_a_row_that_the_audit_flags_is_named(factor, words):
+    stack = replace(open_stack("h200_sxm", "vllm"))
+    call = Call("QKV", "projections", "gemm", 1, {"gemm_dtype": "bfloat16", "m": 4096, "n": 4096, "k": 4096})
+    clean = source(stack, call)
+    assert not list(doubts(stack, clean, call))
+    rows = clean.rows.copy()
+    rows.loc[rows.eval("m == 4096 and n == 4096 and k == 4096"), "latency"] *= factor
+    assert words in " ".join(doubts(stack, clean._replace(rows=rows), call))
