@@ -75,15 +75,9 @@ def time_model(model: Model, stack: str, split: Split) -> dict[str, Any]:
     return row | {"doubts": " ".join(note for note in serving.notes if note.startswith("Doubt"))}
 
 
-def describe(name: str, all_stacks: list[str]) -> dict[str, Any]:
-    """One row of the results."""
-    try:
-        model = ks.read_model(name)
-    except ks.KernelscaleError as error:
-        return {"model": name, "refusal": str(error)}
+def describe(model: Model, splits: dict[str, Split]) -> dict[str, Any]:
+    """What is read of a model, and its times, given its split on each stack that runs it."""
     row = {
-        "model": name,
-        "refusal": "",
         "model_type": model.model_type,
         "parameters": model.parameters,
         "active_parameters": model.active_parameters,
@@ -91,25 +85,32 @@ def describe(name: str, all_stacks: list[str]) -> dict[str, Any]:
         "dtypes": "; ".join(dtype for dtype, _ in model.weights_by_dtype(model.precision).most_common()),
         "kv_dtype": model.precision.cache,
         "text_only": bool(model.notes),
+        "stacks": "; ".join(splits),
     }
-    splits, refusals = {}, {}
-    for stack in all_stacks:
-        try:
-            splits[stack] = find_split(model, stack)
-        except ks.KernelscaleError as error:
-            refusals[stack] = str(error)
     if not splits:
-        return row | {"refusal": refusals[TIMED_ON]}
+        return row | {"refusal": "No stack runs it on one node."}
     stack = TIMED_ON if TIMED_ON in splits else next(iter(splits))
-    return row | {"stacks": "; ".join(splits)} | time_model(model, stack, splits[stack])
+    return row | time_model(model, stack, splits[stack])
 
 
 def main() -> None:
     """Write `models.csv`."""
-    all_stacks = list(stacks())
-    rows = pd.DataFrame([describe(name, all_stacks) for name in shipped_configs()])
-    write("models", rows.round(3))
-    print(f"{rows.tpot_ms.notna().sum()} of {len(rows)} configs have a TTFT and a TPOT.")
+    rows, models = {name: {"model": name, "refusal": ""} for name in shipped_configs()}, {}
+    for name, row in rows.items():
+        try:
+            models[name] = ks.read_model(name)
+        except ks.KernelscaleError as error:
+            row["refusal"] = str(error)
+    splits: dict[str, dict[str, Split]] = {name: {} for name in models}
+    for stack in stacks():
+        for name, model in models.items():
+            with suppress(ks.KernelscaleError):
+                splits[name][stack] = find_split(model, stack)
+    for name, model in models.items():
+        rows[name] |= describe(model, splits[name])
+    results = pd.DataFrame(rows.values())
+    write("models", results.round(3))
+    print(f"{results.tpot_ms.notna().sum()} of {len(results)} configs have a TTFT and a TPOT.")
 
 
 if __name__ == "__main__":

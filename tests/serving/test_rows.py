@@ -60,6 +60,11 @@ def test_a_layer_is_timed_by_its_own_rows(model, name, column, values):
     assert set(source(stack, calls[name]).rows[column]) == values
 
 
+def test_a_phase_that_a_table_lacks_is_analytic():
+    stack, calls = planned("Qwen3.5-27B", "a100_sxm/sglang", PROMPT)
+    assert source(stack, calls["GDN scan"]) is None
+
+
 def test_what_a_frameworks_rows_leave_out_is_added():
     stack, calls = planned("GLM-5.2-FP8", "h200_sxm/sglang", DECODE)
     assert calls["latent down"].calls == 78

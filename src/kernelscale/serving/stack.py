@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ _NEEDED = {"gemm", "prefill_attention", "decode_attention"}
 _EAGER_MS = 0.04
 # These kernels are newer than some stacks, and were timed on versions that have no GEMMs of their own.
 _FROM_ANY_VERSION = ("kda", "msa_", "csa_", "hca_", "moe_a2a", "trtllm_alltoall", "deepep_")
+_OPEN_STACKS = 12  # each holds its tables, which take up to 300 MB
 _FITTED_APART = ("head_dim", "window_size")
 _WEIGHT_COLUMNS = ("gemm_dtype", "moe_dtype", "gemm_type")
 # On A100, large GEMMs with 4-bit and 8-bit weights take 0.36 and 0.55 of the 16-bit time at a few tokens.
@@ -171,7 +172,7 @@ def open_stack(gpu: str, framework: str, version: str | None = None) -> Stack:
     return _open(data_folder(), str(gpu).lower(), str(framework).lower(), version and str(version))
 
 
-@cache
+@lru_cache(maxsize=_OPEN_STACKS)
 def _open(folder: Path, gpu: str, framework: str, version: str | None) -> Stack:
     device = find_device(gpu)
     found = entries(folder, device.name) if device else []

@@ -158,7 +158,7 @@ class DeltaNet(Layer):
                 # KDA's convolution is the same kernel, and some of its own rows timed the host.
                 family, widths = ("gdn", convolved) if pattern == "conv1d" else (self.family, sizes)
                 shape = {"phase": phase, "kernel_source": kernel, "batch_size": batch, "seq_len": length}
-                rows = (Rows("kernel_source", pattern),)
+                rows = Rows("phase", phase), Rows("kernel_source", pattern)
                 yield Call(f"{self.family.upper()} {name}", "attention", family, calls, shape | widths, rows)
 
     def elementwise(self, on: Deployment) -> list[Number]:
