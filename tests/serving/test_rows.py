@@ -60,6 +60,12 @@ def test_a_layer_is_timed_by_its_own_rows(model, name, column, values):
     assert set(source(stack, calls[name]).rows[column]) == values
 
 
+def test_a_module_of_mixed_precisions_says_which_was_timed():
+    for model, words in (("DeepSeek-V3.1-NVFP4", "all timed in nvfp4"), ("DeepSeek-V3", None)):
+        stand_in = planned(model, "b200_sxm/vllm", DECODE)[1]["MLA decode with projections"].stand_in
+        assert words in stand_in if words else not stand_in
+
+
 def test_a_phase_that_a_table_lacks_is_analytic():
     stack, calls = planned("Qwen3.5-27B", "a100_sxm/sglang", PROMPT)
     assert source(stack, calls["GDN scan"]) is None

@@ -26,6 +26,19 @@ def attend(name: str, family: str, step: Step, shape: dict[str, Any]) -> Iterato
         yield Call(name.format("decode"), "attention", family.format("decode"), calls, shape | sizes)
 
 
+def attend_with_projections(
+    layer: Layer, kind: str, step: Step, on: Deployment, shape: dict[str, Any]
+) -> Iterator[Call]:
+    """The calls of a layer that was timed whole, in the precision of its last and largest matrix."""
+    dtypes = [layer.dtype(one, on.dtypes) for one in layer.matrices(on.split) if one.role == "dense"]
+    stand_in = ""
+    if len(set(dtypes)) > 1:
+        stand_in = f"Attention's projections mix precisions, and are all timed in {dtypes[-1]}."
+    name, family = f"{kind.upper()} {{}} with projections", f"{kind}_{{}}_module"
+    for call in attend(name, family, step, shape | {"gemm_type": dtypes[-1]}):
+        yield call._replace(stand_in=stand_in)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Attention(Layer):
     """Multi-head or grouped-query attention.
@@ -157,8 +170,7 @@ class LatentAttention(Layer):
         heads, matrices = self.heads // on.split.tp, self.matrices(on.split)
         shape = {"kv_cache_dtype": on.dtypes.cache, "num_heads": heads}
         if self.is_module(on):
-            shape["gemm_type"] = self.dtype(matrices[-1], on.dtypes)
-            yield from attend("MLA {} with projections", "mla_{}_module", step, shape)
+            yield from attend_with_projections(self, "mla", step, on, shape)
             if self.has_gate:
                 yield self.gemm(matrices[-2], step.tokens, on.dtypes)
             return

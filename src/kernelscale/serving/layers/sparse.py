@@ -12,7 +12,7 @@ import numpy as np
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import Number
 from kernelscale.kernels.sparse_attention import WIDTHS
-from kernelscale.serving.layers.attention import Attention, LatentAttention, attend
+from kernelscale.serving.layers.attention import Attention, LatentAttention, attend_with_projections
 from kernelscale.serving.layers.base import Deployment, Division, Layer, Matrix, sliced
 from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import ELEMENTWISE, Call, Rows, Split, Step
@@ -88,17 +88,13 @@ class SparseAttention(Layer):
     def modules(self, step: Step, on: Deployment, model: str) -> Iterator[Call]:
         """The calls of the whole layer, as timed for this model."""
         family, cache = self.as_timed().family, on.dtypes.cache
-        shape = {
-            "kv_cache_dtype": cache,
-            "gemm_type": self.dtype(self.matrices(on.split)[-1], on.dtypes),
-            "num_heads": self.heads // on.split.tp,
-        }
+        shape = {"kv_cache_dtype": cache, "num_heads": self.heads // on.split.tp}
         rows = (
             Rows("model", model),
             Rows("op_name", "module$"),
             Rows("kv_cache_dtype", f"^{cache}", f"has no {cache} cache, so its other rows stand in."),
         )
-        for call in attend(f"{family.upper()} {{}} with projections", f"{family}_{{}}_module", step, shape):
+        for call in attend_with_projections(self, family, step, on, shape):
             yield call._replace(rows=rows)
 
     def elementwise(self, on: Deployment) -> list[Number]:
