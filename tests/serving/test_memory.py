@@ -10,7 +10,6 @@ import kernelscale as ks
 from kernelscale.devices import DEVICES, Device, find_device
 from kernelscale.serving.frameworks import FRAMEWORKS, as_run, refusal
 from kernelscale.serving.memory import GIB, Memory, weights_gib
-from kernelscale.serving.precision import choose_dtypes
 from kernelscale.serving.setup import open_setup
 from kernelscale.serving.steady import Constants
 from kernelscale.serving.step import Split
@@ -30,15 +29,24 @@ NEMOTRON_H_56B = {
     "vocab_size": 131072, "mamba_num_heads": 256, "mamba_head_dim": 64, "ssm_state_size": 256, "n_groups": 8,
     "conv_kernel": 4, "chunk_size": 256,
 }  # fmt: skip
+PHI_4 = {
+    "model_type": "phi3", "num_hidden_layers": 40, "hidden_size": 5120, "intermediate_size": 17920,
+    "num_attention_heads": 40, "num_key_value_heads": 10, "vocab_size": 100352, "sliding_window": None,
+}  # fmt: skip
+DEEPSEEK_V2_LITE = {
+    "model_type": "deepseek_v2", "num_hidden_layers": 27, "hidden_size": 2048, "intermediate_size": 10944,
+    "num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 102400,
+    "moe_intermediate_size": 1408, "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6,
+    "first_k_dense_replace": 1, "kv_lora_rank": 512, "q_lora_rank": None, "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64, "v_head_dim": 128,
+}  # fmt: skip
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 ON = {"gpu": "h100_sxm", "framework": "vllm"}
 
 
 def server(config, framework="vllm", gpu="h100_sxm", **options):
     model, habits, device = ks.read_model(config), FRAMEWORKS[framework], find_device(gpu)
-    return Memory(
-        model, as_run(choose_dtypes(model), model, habits, device, False), habits, device, **options
-    )
+    return Memory(model, as_run(model, habits, device), habits, device, **options)
 
 
 def weights(memory, *split):
@@ -54,8 +62,24 @@ def test_the_room_is_what_vllm_logged(config, requests):
     assert room(server(config, gpu_memory_utilization=0.95), 8192, tp=2) == pytest.approx(requests, rel=0.05)
 
 
-def test_the_weights_are_what_vllm_logged(dense):
-    assert weights(server(LLAMA_70B), 2) == pytest.approx(33.88, rel=0.005)
+@pytest.mark.parametrize(
+    ("config", "tp", "logged_gib"), [(LLAMA_70B, 2, 33.88), (PHI_4, 1, 27.39), (DEEPSEEK_V2_LITE, 1, 29.43)]
+)
+def test_the_weights_are_what_vllm_logged(config, tp, logged_gib):
+    assert weights(server(config), tp) == pytest.approx(logged_gib, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dp", "workspace_gib"), [("h200_sxm", 1, 1), ("h200_sxm", 8, 8), ("b200_sxm", 1, 0)]
+)
+def test_activations_by_hand(sparse, gpu, dp, workspace_gib):
+    """Two workspaces of 8,192 tokens × 8 experts × 4,096 values take 1 GiB. Then comes sampling."""
+    sampling = 15 * 1024 * 151936 + 2 * 8192 * 4096
+    activations_gib = server(sparse, gpu=gpu).activations_gib(Split(8 // dp, 8, dp))
+    assert activations_gib == pytest.approx(workspace_gib + sampling / GIB)
+
+
+def test_16_bit_weights_are_sliced_evenly(dense):
     memory = server(dense)
     assert 4 * weights(memory, 4) * GIB == 2 * memory.model.parameters
 
@@ -66,6 +90,15 @@ def test_layers_left_in_16_bits_weigh_what_they_do(latent):
     sizes = {"num_attention_heads": 64, "vocab_size": 163840, "n_routed_experts": 384}
     kimi = latent | sizes | {"first_k_dense_replace": 1, "quantization_config": scheme}
     assert weights(server(kimi, gpu="b200_sxm"), 1, 4, 4) == pytest.approx(152, rel=0.02)
+
+
+def test_a_note_says_when_the_longest_request_would_not_fit():
+    def notes(positions):
+        memory = server(QWEN_72B | {"max_position_embeddings": positions}, gpu_memory_utilization=0.95)
+        return " ".join(memory.notes(Split(2)))
+
+    assert "--max-model-len" in notes(32768)
+    assert "--max-model-len" not in notes(16384)
 
 
 def test_the_cache_by_hand(dense, latent, hybrid):

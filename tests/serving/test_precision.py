@@ -210,10 +210,16 @@ def test_every_quantisation_in_the_collection_is_read():
 )
 def test_a_format_runs_as_the_gpu_and_the_framework_can(sparse, dtype, framework, gpu, runs):
     model = ks.read_model(sparse)
-    dtypes = as_run(
-        choose_dtypes(model, dtype), model, FRAMEWORKS[framework], find_device(gpu), is_named=False
-    )
+    dtypes = as_run(model, FRAMEWORKS[framework], find_device(gpu), dtype)
     assert dtypes.formats == [runs]
+
+
+def test_a_named_dtype_wins_over_the_frameworks_default(latent):
+    model, sglang = ks.read_model(latent | {"model_type": "deepseek_v32"}), FRAMEWORKS["sglang"]
+    hopper, blackwell = find_device("h200_sxm"), find_device("b200_sxm")
+    assert [as_run(model, sglang, gpu).cache for gpu in (hopper, blackwell)] == [WIDE, "fp8"]
+    named = as_run(model, sglang, blackwell, moe_dtype="w4a16_mxfp4", kv_dtype="bf16")
+    assert (named.experts, named.cache) == ("w4a16_mxfp4", WIDE)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError
 from kernelscale.serving.architecture import Model
 from kernelscale.serving.layers import Omissions
-from kernelscale.serving.precision import WIDE, Dtypes
+from kernelscale.serving.precision import WIDE, Dtypes, choose_dtypes, is_named
 from kernelscale.serving.step import Split
 
 EVERY_TYPE = ("",)  # model types are matched by their start
@@ -25,6 +25,7 @@ class Framework(NamedTuple):
         utilization: That option's default; None if it follows from the GPU and the split.
         share_holds: What must fit in that share. "everything": weights, activations, buffers and cache.
             "weights and cache": activations take the rest. "cache": it is a share of what the others leave.
+        length_option: Unless this option says less, it needs room for the model's longest request to start.
         pads_layers: Whether layers of all kinds share one pool of equal pages, in groups of equal size.
         window_types: The model types whose windowed layers give back the tokens that left the window.
         window_pool: Their pool has this many places for each place in a full layer, whatever the window.
@@ -32,6 +33,7 @@ class Framework(NamedTuple):
         float32_state_types: The model types whose state has 32 bits where those keys say nothing.
         widens_weights: Whether it runs a format that the GPU lacks, in 16-bit arithmetic.
         mxfp4_on_fp4_gpus: How it runs a checkpoint's MXFP4 on a GPU with 4-bit arithmetic.
+        fp8_cache_on_fp4_gpus: The model types that it gives an FP8 cache there, unasked.
         whole_block_roles: The matrices whose slices must be whole FP8 blocks.
         all_or_one: The setting of a split that must be 1 or the number of GPUs, if there is one.
         separate_prefill: Whether prompts get steps of their own, or join a decode step.
@@ -45,6 +47,7 @@ class Framework(NamedTuple):
     memory_option: str
     utilization: float | None
     share_holds: Literal["everything", "weights and cache", "cache"]
+    length_option: str = ""
     pads_layers: bool = False
     window_types: tuple[str, ...] = EVERY_TYPE
     window_pool: float = 0
@@ -52,6 +55,7 @@ class Framework(NamedTuple):
     float32_state_types: tuple[str, ...] = ()
     widens_weights: bool = True
     mxfp4_on_fp4_gpus: str = "w4a8_mxfp4_mxfp8"
+    fp8_cache_on_fp4_gpus: tuple[str, ...] = ()
     whole_block_roles: tuple[str, ...] = ("dense", "experts")
     all_or_one: Literal["ep", "dp"] | None = None
     separate_prefill: bool = False
@@ -67,6 +71,7 @@ FRAMEWORKS = {
         memory_option="--gpu-memory-utilization",
         utilization=0.92,
         share_holds="everything",
+        length_option="--max-model-len",
         pads_layers=True,
         state_keys=("mamba_ssm_cache_dtype", "mamba_ssm_dtype"),
         float32_state_types=("nemotron_h",),
@@ -82,6 +87,7 @@ FRAMEWORKS = {
         window_pool=0.8,
         state_keys=("mamba_ssm_dtype",),
         float32_state_types=EVERY_TYPE,
+        fp8_cache_on_fp4_gpus=("deepseek_v32", "glm_moe_dsa"),
         separate_prefill=True,
         exchanges=("deepep_ll",),
         omissions=Omissions(latent_down=True),
@@ -107,21 +113,28 @@ _WIDENED = {
 }  # fmt: skip
 
 
-def as_run(dtypes: Dtypes, model: Model, framework: Framework, device: Device, is_named: bool) -> Dtypes:
-    """The precisions as this framework runs them on this GPU. If `is_named`, the user chose the experts'."""
+def as_run(
+    model: Model, framework: Framework, device: Device, dtype: str | None = None,
+    moe_dtype: str | None = None, kv_dtype: str | None = None,
+) -> Dtypes:  # fmt: skip
+    """`choose_dtypes`, as this framework runs them on this GPU, and with its own defaults."""
+    dtypes = choose_dtypes(model, dtype, moe_dtype, kv_dtype)
     changes = {}
-    for dtype in dtypes.formats:
-        if dtype in _WIDENED and precision(dtype).math_bits < device.float_bits:
+    for label in dtypes.formats:
+        if label in _WIDENED and precision(label).math_bits < device.float_bits:
             if not framework.widens_weights:
                 raise KernelscaleError(
-                    f"{framework.title} cannot run {dtype!r} on {device.name}, which has no arithmetic in "
+                    f"{framework.title} cannot run {label!r} on {device.name}, which has no arithmetic in "
                     f"that format. Use a newer GPU, vLLM or SGLang, or dtype={WIDE!r}."
                 )
-            changes[dtype] = _WIDENED[dtype]
+            changes[label] = _WIDENED[label]
     if device.float_bits > 4:
         changes["w4a8_mxfp4_mxfp8"] = "w4a16_mxfp4"
-    elif not is_named:
-        changes["w4a16_mxfp4"] = framework.mxfp4_on_fp4_gpus
+    else:
+        if not is_named(moe_dtype):
+            changes["w4a16_mxfp4"] = framework.mxfp4_on_fp4_gpus
+        if not is_named(kv_dtype) and model.model_type.startswith(framework.fp8_cache_on_fp4_gpus):
+            dtypes = dtypes._replace(cache="fp8")
     declared = dict(dtypes.declared_states)
     default = "float32" if model.model_type.startswith(framework.float32_state_types) else WIDE
     state = next((declared[key] for key in framework.state_keys if key in declared), default)

@@ -12,6 +12,7 @@ from kernelscale.devices import Device
 from kernelscale.errors import KernelscaleError
 from kernelscale.kernels.base import Number
 from kernelscale.serving.architecture import Model
+from kernelscale.serving.config_keys import MAX_VALUE
 from kernelscale.serving.frameworks import Framework
 from kernelscale.serving.layers import LatentAttention, Layer, MoE
 from kernelscale.serving.precision import Dtypes
@@ -107,8 +108,10 @@ class Memory:
         for layer in self._layers():
             values = tokens * layer.activation_width(split)
             if isinstance(layer, MoE):
-                workspace = np.maximum(workspace, values * split.dp)
-                continue
+                values = values * split.dp  # the experts see every group's tokens
+                if self.device.float_bits > 4:  # FlashInfer's kernels for Blackwell keep no workspace
+                    workspace = np.maximum(workspace, values)
+                    continue
             if isinstance(layer, LatentAttention):
                 expanded = layer.heads // split.tp * (layer.nope_dim + layer.value_dim)
                 values = values + _LATENT_CONTEXT_TOKENS * expanded
@@ -161,10 +164,20 @@ class Memory:
         title, option = self.framework.title, self.framework.memory_option
         if not self.memory_share:
             yield (
-                f"Memory is counted as {title} does with {option} {self.utilization(split):g}, after "
+                f"Memory is counted as {title} does with {option} {self.utilization(split):g}, and with "
                 f"{self.activations_gib(split):.1f} GiB of activations and {self.buffers_gib(split):.1f} of "
-                "buffers, with the longest request set to isl + osl. Those two terms were checked only "
-                "against vLLM's logs on H100, and leave out CUDA graphs."
+                "buffers. Those two were checked only against vLLM's logs on H100, and leave out CUDA graphs."
+            )
+        longest = self.model.max_tokens
+        room = self.usable_gib(split) - weights_gib(self.model, split, self.dtypes)
+        if (
+            self.framework.length_option
+            and longest < MAX_VALUE
+            and 0 < room < self.request_gib(split, longest)
+        ):
+            yield (
+                f"{title} starts only if {self.framework.length_option} is lowered: there is no room for a "
+                f"request of all the {longest:,} positions in the model's config."
             )
         if self.framework.window_pool and any(map(self._is_recurrent, self._layers())):
             yield (

@@ -140,6 +140,11 @@ def choose_dtypes(
     return dtypes
 
 
+def is_named(dtype: str | None) -> bool:
+    """Whether an argument names a dtype, and does not leave it to the checkpoint."""
+    return dtype is not None and str(dtype).strip().lower() not in ("", "auto")
+
+
 def stand_in(dtype: str, present: Iterable[str]) -> str | None:
     """The label among a table's whose rows come nearest to a format that it lacks, if any does.
 
@@ -151,9 +156,9 @@ def stand_in(dtype: str, present: Iterable[str]) -> str | None:
 
 
 def _label(name: str, value: str | None, valid: Iterable[str]) -> str | None:
-    spelling = str(value).strip().lower()
-    if value is None or spelling in ("", "auto"):
+    if not is_named(value):
         return None
+    spelling = str(value).strip().lower()
     label = find_label(_ALIASES.get(spelling, spelling), valid)
     if label is None:
         raise KernelscaleError(f"{name}={value!r} is not supported. {choices(value, [*valid, 'auto'])}")

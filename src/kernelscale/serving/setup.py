@@ -14,7 +14,7 @@ from kernelscale.serving.config import ModelSource, read_model
 from kernelscale.serving.frameworks import FRAMEWORKS, as_run
 from kernelscale.serving.layers import Deployment
 from kernelscale.serving.memory import Memory, weights_gib
-from kernelscale.serving.precision import Dtypes, choose_dtypes
+from kernelscale.serving.precision import Dtypes
 from kernelscale.serving.shapes import step_calls
 from kernelscale.serving.stack import Stack, open_stack
 from kernelscale.serving.step import Part, Split, Step
@@ -95,10 +95,9 @@ def open_setup(
             f"{', '.join(open_setup.__kwdefaults__ or ())}."
         )
     model = read_model(model)
-    dtypes = choose_dtypes(model, dtype, moe_dtype, kv_dtype)
     stack = open_stack(gpu, framework, version)
     habits = FRAMEWORKS[stack.framework]
-    dtypes = as_run(dtypes, model, habits, stack.device, is_named=moe_dtype not in (None, "auto"))
+    dtypes = as_run(model, habits, stack.device, dtype, moe_dtype, kv_dtype)
     chunk_tokens = check_whole("chunk_tokens", chunk_tokens, most=LARGEST)
     budget = Memory(model, dtypes, habits, stack.device, chunk_tokens, gpu_memory_utilization, memory_share)
     return Setup(model, stack, dtypes, chunk_tokens, budget, _choose_exchange(stack, all_to_all))

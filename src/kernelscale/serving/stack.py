@@ -30,8 +30,6 @@ _FROM_ANY_VERSION = ("kda", "msa_", "csa_", "hca_", "moe_a2a", "trtllm_alltoall"
 _OPEN_STACKS = 12  # each holds its tables, which take up to 300 MB
 _FITTED_APART = ("head_dim", "window_size")
 _WEIGHT_COLUMNS = ("gemm_dtype", "moe_dtype", "gemm_type")
-# On A100, large GEMMs with 4-bit and 8-bit weights take 0.36 and 0.55 of the 16-bit time at a few tokens.
-_UNPACKING_SHARE = 0.1
 
 
 class Source(NamedTuple):
@@ -147,8 +145,7 @@ class Stack:
         why = f"{self.tables[family]} has no {only[column]} rows, so its {nearest} rows stand in."
         share = precision(only[column]).stored_bytes / precision(nearest).stored_bytes
         if share < 1 and column != "gemm_type":  # a whole module also reads its cache
-            share += _UNPACKING_SHARE
-            why += f" The part of their time that reads memory is scaled by {share:g}."
+            why += " Their time is cut for the narrower weights where memory limits it."
         else:
             share = 1
         source = self.source(family, only | {column: nearest}, wanted)
