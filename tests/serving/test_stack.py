@@ -139,6 +139,16 @@ def test_the_graphed_all_reduce_is_chosen():
     assert fastest(model, pd.DataFrame([shape]))[0] == pytest.approx([graphed])
 
 
+def test_one_token_past_the_measurements_makes_no_jump(latent):
+    """The module has two kernels, and the one with more rows was measured only on short prompts."""
+    table = ks.load("h100_sxm/vllm/0.24.0/mla_prefill_module").query("batch_size == 1 and num_heads == 128")
+    last = table.isl.max()
+    rows = time_layer(latent, "latent attention", **ON, dtype="bf16", sequences=1, new=[last, last + 1])
+    within, past = rows.query("group == 'attention'").itertuples()
+    assert (within.basis, past.basis) == ("measured", "extrapolated")
+    assert past.total_ms == pytest.approx(within.total_ms, rel=0.05)
+
+
 def test_a_table_that_timed_launches_is_replaced_and_says_so(monkeypatch):
     monkeypatch.setattr(stack, "find_fit", lambda _, **only: CachedFit(only, ()))
     source = replace(stack.open_stack(**ON)).source("gemm", {"gemm_dtype": "fp8_block"})

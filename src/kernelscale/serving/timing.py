@@ -50,18 +50,20 @@ def time_call(stack: Stack, call: Call, steps: int) -> Timed:
 def fastest(estimator: Estimator, shapes: pd.DataFrame) -> tuple[Array, Array]:
     """Latency and basis where a table has several kernels for a job, such as graphed and eager.
 
-    Of those measured around a shape, a tuned server runs the fastest. If none was, the kernel with the most
-    measurements answers, since the fastest of several guesses would be too low.
+    Of those measured nearest to a shape, a tuned server runs the fastest. For a model that none was measured
+    on, the one with the most rows breaks a tie, since the fastest of several guesses would be too low.
     """
     numbers = shapes.drop(columns=list(estimator.family.labels), errors="ignore")
     kernels = sorted(estimator.kernels, key=lambda kernel: -len(kernel.support.size))
-    found = [estimator.predict(numbers.assign(**kernel.layout.labels), warn=False) for kernel in kernels]
+    asked = [numbers.assign(**kernel.layout.labels) for kernel in kernels]
+    found = [estimator.predict(one, warn=False) for one in asked]
     latency_ms = np.array([one.latency_ms for one in found])
     basis = np.array([pd.Index(BASES).get_indexer(pd.Index(one.basis)) for one in found])
-    is_near = basis <= Basis.INTERPOLATED
-    best = np.where(
-        is_near.any(axis=0), np.where(is_near, latency_ms, np.inf).argmin(axis=0), basis.argmin(axis=0)
-    )
+    rank, octaves = np.maximum(basis, Basis.INTERPOLATED), np.zeros(basis.shape)
+    if len(kernels) > 1 and (rank.min(axis=0) > Basis.INTERPOLATED).any():
+        distances = [details.beyond + details.apart for details in map(estimator.details, asked)]
+        octaves = np.where(rank > Basis.INTERPOLATED, np.round(distances, 3), 0)
+    best = np.lexsort([np.where(basis == Basis.TRANSFERRED, 0, latency_ms), octaves, rank], axis=0)[0]
     rows = np.arange(len(shapes))
     return latency_ms[best, rows], np.array(BASES, object)[basis[best, rows]]
 
