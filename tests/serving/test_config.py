@@ -3,6 +3,7 @@ import json
 import pytest
 
 import kernelscale as ks
+from kernelscale.experiments.scorecard import published
 from kernelscale.serving import kernel_shapes
 from kernelscale.serving.config import shipped_configs
 
@@ -142,6 +143,13 @@ def test_every_shipped_config_is_read_and_attends_in_both_phases():
 )
 def test_the_layers_are_those_of_the_config(name, kinds):
     assert ks.read_model(name).kinds == kinds
+
+
+@needs_collection
+def test_the_published_models_are_those_that_are_read():
+    rows = published("models").set_index("model")
+    assert rows.parameters.to_dict() == {name: ks.read_model(name).parameters for name in shipped_configs()}
+    assert rows.tpot_ms.notna().sum() >= 84
 
 
 @needs_collection
