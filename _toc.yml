@@ -30,6 +30,8 @@ parts:
     chapters:
       - file: notebooks/across_gpus
       - file: notebooks/across_versions
+      - file: notebooks/long_context
+      - file: notebooks/expert_parallelism
       - file: notebooks/whole_model
       - file: notebooks/serving_accuracy
   - caption: Recipes
@@ -45,9 +47,11 @@ parts:
   - caption: Reference
     chapters:
       - file: notebooks/law_sheet
+      - file: notebooks/models
       - file: book/reference/api
       - file: book/reference/commands
       - file: book/reference/tables
+      - file: book/reference/serving
       - file: book/reference/saved_format
       - file: book/reference/glossary
       - file: book/reference/limits

@@ -285,9 +285,8 @@ say(f"""
     `kv_dtype`. Some measurements are erratic themselves: one setting of {text(erratic[0])} on
     {code(erratic[1])} was run twice, with TPOTs {times(disagreement.max())} apart.
 
-    **The Mamba2 hybrids have no serving runs to check against.** The collection times only their
-    convolutions, too, so their scan and state update are lower bounds from peak rates. Treat an estimate for
-    one as unvalidated.
+    **No run here checks windowed, sparse or linear attention, or the Mamba2 hybrids.** Treat an estimate for
+    one as unvalidated. [The list of models](models.ipynb) says how much of each one's time a table backs.
 
     ## Does the interval hold?
 

@@ -11,6 +11,7 @@ model = "Qwen/Qwen3-32B"  # a name in the collection, or the path of a config.js
 gpu = "h200_sxm"  # a GPU of the collection
 framework = "vllm"  # vllm, sglang or trtllm; its newest complete version is used
 dtype = "fp8"  # precision of the weights: bf16, fp8, fp8_block or nvfp4
+kv_dtype = "auto"  # precision of the cache: bf16, fp8, or auto for what the checkpoint declares
 tp = 2  # GPUs that each layer is sliced over
 ep = 1  # groups of whole experts; divides tp × dp
 dp = 1  # attention groups of tp GPUs each, for a model with experts
@@ -47,7 +48,7 @@ SIZES = [1, 2, 4, 8]
 POWERS = [2**power for power in range(13)]
 COLOURS = plots.palette([*GROUPS, "step overhead", "others' prompts"])
 layout = ks.read_model(model)
-server = {"gpu": gpu, "framework": framework, "dtype": dtype}
+server = {"gpu": gpu, "framework": framework, "dtype": dtype, "kv_dtype": kv_dtype}
 lengths = {"isl": isl, "osl": osl}
 
 
@@ -110,15 +111,11 @@ say(f"""
 """)
 
 # %% tags=["show-input"]
-server = {"gpu": gpu, "framework": framework, "dtype": dtype}
+server = {"gpu": gpu, "framework": framework, "dtype": dtype, "kv_dtype": kv_dtype}
 lengths = {"isl": isl, "osl": osl}
 print(ks.estimate_serving(model, batch=batch, **server, **lengths, **split))
 
 # %%
-kinds = {
-    "attention": layout.attention_layers, "Mamba2": layout.mamba_layers, "MLP": layout.mlp_layers,
-    "MoE": layout.moe_layers,
-}  # fmt: skip
 active = f", of which a token uses {layout.active_parameters / 1e9:.1f}" * bool(layout.moe_layers)
 for_experts = bool(layout.moe_layers) * (
     "*Expert parallelism* (EP) deals whole experts out, and *data parallelism* (DP) lets groups of GPUs run "
@@ -130,16 +127,17 @@ say(f"""
 
     ## What does one GPU hold?
 
-    The model's `config.json` lists {listed(f"{n} {kind} layers" for kind, n in kinds.items() if n)}, all
+    The model's `config.json` lists {listed(f"{n} {kind} layers" for kind, n in layout.kinds.items())}, all
     {count(layout.hidden)} wide. That makes {layout.parameters / 1e9:.1f} billion weights{active}.
 
     *Tensor parallelism* (TP) gives each GPU a slice of every matrix. {for_experts} With {split_name(split)},
     a GPU holds {gib(here.weights_gib)} of weights.
 
     Each request also keeps a *KV cache* of its past tokens, which grows to {gib(request_gib)} on a GPU by
-    its last token. We let weights and caches fill {percent(settings["memory_share"])} of the GPU's
-    {count(device.memory_gib)} GiB, and keep the rest for activations and buffers.
-    So **memory has room for {count(here.max_batch, "request")}**.
+    its last token. The framework takes only a share of the GPU, and activations and buffers come out of that
+    first. This leaves {gib(here.usable_gib)} for weights and caches, so **memory has room for
+    {count(here.max_batch, "request")}**. [The reference](../book/reference/serving.md#memory) has each
+    framework's rule.
 
     ## How long is one decode step?
 """)
@@ -167,7 +165,9 @@ def sizes(shape):
         return amount(2 * shape["message_size"], "B")
     if "bytes" in shape:
         return amount(shape["bytes"], "B")
-    return count(shape.get("num_tokens") or shape["batch_size"], "token")
+    return count(
+        next(shape[key] for key in ("num_tokens", "num_token", "batch_size") if key in shape), "token"
+    )
 
 
 shown = decode.assign(shape=decode["shape"].map(sizes))
