@@ -148,7 +148,7 @@ def test_the_hardware_limit_allows_for_precision_and_a_warm_cache():
 
 @pytest.mark.parametrize("unknown", [{"device": "Acme 1"}, {"dtype": "ternary"}])
 def test_a_skipped_hardware_check_says_so(unknown):
-    found = ks.audit(gemm(8192, 0.001, **unknown))
+    found = ks.audit(gemm(8192, 0.8, **unknown))  # too fast for an H200 in 16 bits
     assert set(found.severity) == {"note"}
     assert "hardware check was skipped" in found.detail[0]
     assert next(iter(unknown.values())) in found.detail[0]
