@@ -36,7 +36,8 @@ from kernelscale.publish.prose import (
 )
 from kernelscale.serving.model_types import MODEL_TYPES
 
-everything = published("models").fillna({"refusal": "", "doubts": ""})
+everything = published("models").astype({"refusal": "string", "doubts": "string"})
+everything = everything.fillna({"refusal": "", "doubts": ""})
 models = everything[everything.model.str.contains(match, case=False, regex=False)]
 if models.empty:
     raise ks.KernelscaleError(f"No model's name holds {match!r}. Try a shorter text, or none.")
