@@ -23,6 +23,7 @@ from kernelscale.kernels.base import Array, Number
 # Quantiles are stored on an even grid of -log(1 - level), on which an exponential tail is a straight line.
 TAIL_GRID = np.linspace(0, 14, 141)
 _WIDEST = 50.0  # in log latency; keeps both ends positive and finite
+_TRANSFERRED = int(Basis.TRANSFERRED)  # NumPy is slow to compare with an enum
 _REACHES_RIVALS_AT = 0.9  # the level from which an interval holds them; lower ones go part of the way
 
 
@@ -41,7 +42,7 @@ def risks(answer: Answer) -> list[Number]:
         reach * answer.novelty,
         reach * answer.apart**0.5,
         answer.apart**0.5,
-        answer.basis == Basis.TRANSFERRED,
+        answer.basis == _TRANSFERRED,
         answer.novelty,
     ]
 
@@ -58,7 +59,7 @@ def rivals(answer: Answer) -> tuple[Number, Number]:
     """Two other answers that the table cannot rule out, as log ratios to the estimate; 0 where it can."""
     # A correction can be one model's tuning, which a new model need not share. The law grows with the work,
     # so intervals that reach it never claim that more work is faster.
-    law_alone = np.where(answer.basis == Basis.TRANSFERRED, np.log(answer.law_ms / answer.latency_ms), 0)
+    law_alone = (answer.basis == _TRANSFERRED) * np.log(answer.law_ms / answer.latency_ms)
     # Along a column that never varied, a term that the table did not identify can come to dominate.
     moved = np.minimum(answer.unvaried_model + answer.unvaried_batch + answer.unvaried_size, 1)
     identified_alone = moved * np.log(np.maximum(1 - answer.unidentified_share, 0.05))

@@ -25,6 +25,10 @@ class Basis(IntEnum):
 
 
 BASES = tuple(basis.name.lower() for basis in Basis)
+# Indexed by three bits: a new model, a measured shape, and a place beyond the measurements.
+_BASIS_BY_CASE = np.array(
+    [Basis.INTERPOLATED, Basis.EXTRAPOLATED, *2 * [Basis.MEASURED], *4 * [Basis.TRANSFERRED]]
+)
 
 
 class Surroundings(NamedTuple):
@@ -173,13 +177,10 @@ class Support:
         row = np.where(to_left < to_right, right - 2, right - 1)  # the keys start with a sentinel
         is_measured = around.is_measured[curve] & (self.size[row] == size)
         beyond = around.outside[curve]
+        # Masks multiply here, because np.where and np.select would cost a single shape a third of its time.
         for past_end in (around.smallest[curve] - place, place - around.largest[curve]):
-            beyond = beyond + np.where(past_end > 1e-12, past_end, 0)
-        basis = np.select(
-            [around.is_new_model[curve], is_measured, beyond > 0],
-            [Basis.TRANSFERRED, Basis.MEASURED, Basis.EXTRAPOLATED],
-            default=Basis.INTERPOLATED,
-        )
+            beyond = beyond + past_end * (past_end > 1e-12)
+        basis = _BASIS_BY_CASE[4 * around.is_new_model[curve] + 2 * is_measured + (beyond > 0)]
         measured_ms = np.where(is_measured, self.latency_ms[row], np.nan)
         gap = np.minimum(to_left, to_right)
         return Distance(
