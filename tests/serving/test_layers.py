@@ -44,7 +44,7 @@ def test_a_replaced_size_reaches_the_layers(dense):
     assert (down.calls, down["shape"]["k"]) == (5, 1024)
 
 
-@pytest.mark.parametrize(("new", "cached"), [(512, 0), (512, 7000), (4, 100)])
+@pytest.mark.parametrize(("new", "cached"), [(512, 0), (512, 7000), (40, 100)])
 def test_a_part_is_timed_with_its_own_pairs_of_query_and_key(new, cached):
     (share, _, length), *others = Step((Part(3, new, cached), Part(5, 1, 900))).prefills()
     assert not others

@@ -5,10 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from kernelscale.serving.layers import Deployment, Layer
-from kernelscale.serving.step import ELEMENTWISE, Call, Step
+from kernelscale.serving.architecture import Model
+from kernelscale.serving.layers import MLP, Deployment, DraftInput, Layer, MoE
+from kernelscale.serving.step import ELEMENTWISE, Call, Split, Step
 
 GROUPS = ("projections", "attention", "Mamba2", "MLP", "MoE", "collectives", "output head", "element-wise")
+
+
+def draft_layers(model: Model) -> list[tuple[int, Layer]]:
+    """The (count, layer) that draft one token, as MTP and EAGLE do: one more block, and the output head.
+
+    The block is the model's last one, with attention even where most layers are recurrent.
+    """
+    *body, head = model.all_layers
+    attention = [layer for layer in body if layer.token_bytes(Split(), model.precision)]
+    mixers = attention or [layer for layer in body if not isinstance(layer, MLP | MoE)]
+    feedforward = [layer for layer in body if isinstance(layer, MLP | MoE)]
+    return [(1, layer) for layer in (DraftInput(hidden=model.hidden), *mixers[-1:], *feedforward[-1:], head)]
 
 
 def step_calls(layers: Iterable[tuple[int, Layer]], step: Step, on: Deployment) -> list[Call]:

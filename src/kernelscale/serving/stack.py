@@ -4,14 +4,14 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from kernelscale.cache import CachedFit, find_fit
-from kernelscale.devices import Device, find_device
+from kernelscale.devices import DEVICES, Device, find_device
 from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.estimator import Estimator
@@ -20,13 +20,18 @@ from kernelscale.labels import alike, rows_like
 from kernelscale.serving.precision import WIDE, stand_in
 from kernelscale.serving.step import Rows
 from kernelscale.tables import read_table
-from kernelscale.tables.collection import data_folder, entries
+from kernelscale.tables.collection import Entry, data_folder, entries
 
 _NEEDED = {"gemm", "prefill_attention", "decode_attention"}
 # In a CUDA graph the smallest product takes 2 to 13 µs. A table that never gets below this timed the host.
 _EAGER_MS = 0.04
 # These kernels are newer than some stacks, and were timed on versions that have no GEMMs of their own.
 _FROM_ANY_VERSION = ("kda", "msa_", "csa_", "hca_", "moe_a2a", "trtllm_alltoall", "deepep_")
+# The column that says over how many GPUs or nodes a collective was timed.
+SPANS = {
+    "custom_allreduce": "num_gpus", "nccl": "num_gpus", "trtllm_alltoall": "moe_ep_size",
+    "moe_a2a": "ep_size", "deepep_ll": "node_num", "deepep_normal": "node_num",
+}  # fmt: skip
 _OPEN_STACKS = 12  # each holds its tables, which take up to 300 MB
 _FITTED_APART = ("head_dim", "window_size")
 _WEIGHT_COLUMNS = ("gemm_dtype", "moe_dtype", "gemm_type")
@@ -69,6 +74,20 @@ class Stack:
     def name(self) -> str:
         """The start of its tables' names."""
         return f"{self.device.name}/{self.framework}/{self.version}"
+
+    @cached_property
+    def across_nodes(self) -> "Stack":
+        """The framework's newest collectives that were timed on several nodes with this GPU's links."""
+        tables = {}
+        for entry in _with_same_links(data_folder(), self.device):
+            timed_on = find_device(entry.gpu)
+            is_alike = timed_on and timed_on.linked_gpus == self.device.linked_gpus
+            if is_alike and entry.framework == self.framework and entry.family in SPANS:
+                column = SPANS[entry.family]
+                one_node = 1 if column == "node_num" else self.device.node_gpus
+                if read_table(entry.name).frame[column].max() > one_node:
+                    tables[entry.family] = entry.name
+        return Stack(self.device, self.framework, self.version, tables)
 
     def rows(self, family: str) -> pd.DataFrame:
         """The whole table of a family."""
@@ -193,4 +212,15 @@ def _open(folder: Path, gpu: str, framework: str, version: str | None) -> Stack:
         if entry.family == "nccl"
         or (entry.framework == framework and entry.family.startswith(_FROM_ANY_VERSION))
     }
-    return Stack(device, *matching[-1], borrowed | stacks[matching[-1]])
+    over_nvlink = {
+        entry.family: entry.name
+        for entry in _with_same_links(folder, device)
+        if (entry.framework, entry.family) == (framework, "trtllm_alltoall")
+    }
+    return Stack(device, *matching[-1], over_nvlink | borrowed | stacks[matching[-1]])
+
+
+def _with_same_links(folder: Path, device: Device) -> list[Entry]:
+    """The tables of all GPUs with this one's generation of NVLink. Its own come last."""
+    others = [one for one in DEVICES if one != device and one.link_gb_per_s == device.link_gb_per_s]
+    return [entry for one in (*others, device) for entry in entries(folder, one.name)]

@@ -11,6 +11,7 @@ import numpy as np
 from kernelscale.kernels.base import Number
 
 ELEMENTWISE = "elementwise"  # no table times these; their shape is `kernels`, `bytes` and perhaps `flops`
+MOST_CHECKED = 32  # up to so many new tokens on a cache are a speculative check, and more are a prompt
 
 
 class Split(NamedTuple):
@@ -55,8 +56,8 @@ class Part(NamedTuple):
 
     @property
     def is_decode(self) -> Number:
-        """Whether it runs the kernels for one token a sequence."""
-        return (self.new == 1) & (self.cached > 0)
+        """Whether it decodes one token a sequence, or checks a few drafted ones."""
+        return (self.new <= MOST_CHECKED) & (self.cached > 0)
 
 
 class Launch(NamedTuple):
@@ -92,30 +93,37 @@ class Step(NamedTuple):
         """The sequences of all parts."""
         return sum(part.sequences for part in self.parts)
 
+    @property
+    def sampled_tokens(self) -> Number:
+        """Those of the `tokens` that need logits: the last of a prompt, and all that are decoded."""
+        return sum(np.where(part.is_decode, part.tokens, part.sequences) for part in self.parts)
+
     def busiest(self, dp: Number) -> "Step":
         """The share of the busiest of `dp` groups, for which the others wait."""
         return Step(tuple(part._replace(sequences=-(-part.sequences // dp)) for part in self.parts))
 
     def prefills(self) -> Iterator[Launch]:
-        """The parts with several new tokens, each as a share of a call on whole prompts, which tables time.
+        """The arithmetic of several new tokens, as a share of a call on whole prompts, which tables time.
 
         A prompt of new + 2·cached tokens has as many pairs of query and key, per token, as the part has.
+        The first token of a check is among the `decodes`.
 
         >>> [float(n) for n in next(Step((Part(sequences=2, new=1000, cached=1500),)).prefills())]
         [0.25, 2.0, 4000.0]
         """
         for part in self.parts:
             length = np.rint(part.new + 2 * part.cached).astype(int)
-            share = np.where(part.is_decode | (part.sequences == 0), 0, part.new / length)
+            new = np.where(part.is_decode, part.new - 1, part.new)
+            share = np.where(part.sequences > 0, new / np.maximum(length, 1), 0)
             if share.any():
                 yield Launch(share, part.sequences, length)
 
     def decodes(self) -> Iterator[Launch]:
-        """The parts with one new token. Their `length` is the cached tokens."""
+        """One read of each part's cache, however many tokens are new. The `length` is the cached tokens."""
         for part in self.parts:
-            calls = np.where(part.is_decode & (part.sequences > 0), 1, 0)
+            calls = np.where((part.cached > 0) & (part.sequences > 0), 1, 0)
             if calls.any():
-                yield Launch(calls, part.sequences, part.cached)
+                yield Launch(calls, part.sequences, np.ceil(part.cached).astype(int))
 
 
 class Rows(NamedTuple):
@@ -134,7 +142,7 @@ class Call(NamedTuple):
     """A kernel that runs `calls` times in a step, with a shape in its family's columns.
 
     `rows` choose among a table's rows, in place of the shape's own labels. `stand_in` says why, if the call
-    is only like the one that a server makes.
+    is only like the one that a server makes. A collective joins so many `gpus`.
     """
 
     name: str
@@ -144,3 +152,4 @@ class Call(NamedTuple):
     shape: dict[str, Any]
     rows: tuple[Rows, ...] = ()
     stand_in: str = ""
+    gpus: Number = 1

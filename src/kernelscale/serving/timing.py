@@ -9,9 +9,12 @@ from kernelscale._fit.support import BASES, Basis
 from kernelscale.devices import Device
 from kernelscale.estimator import Estimator
 from kernelscale.kernels import Shape, find_family
+from kernelscale.kernels.all_to_all import NETWORK_SLOWDOWN
 from kernelscale.kernels.base import Array, Family, Number
+from kernelscale.serving.layers.base import nccl
+from kernelscale.serving.network import between_nodes_ms
 from kernelscale.serving.precision import WIDE
-from kernelscale.serving.stack import Source, Stack
+from kernelscale.serving.stack import SPANS, Source, Stack
 from kernelscale.serving.step import ELEMENTWISE, Call
 
 LAUNCH_MS = 0.002  # about the fastest kernel in any table
@@ -30,21 +33,94 @@ class Timed(NamedTuple):
 
 def time_call(stack: Stack, call: Call, steps: int) -> Timed:
     """Time one call in each of `steps` steps, over which its numbers broadcast."""
+    leaves_node = np.broadcast_to((call.gpus > stack.device.node_gpus) & (call.calls > 0), steps)
+    if not leaves_node.any():
+        return _time_on(stack, call, steps)
+    near = _time_on(stack, call._replace(calls=np.where(leaves_node, 0, call.calls)), steps)
+    far = _time_across_nodes(stack, call._replace(calls=np.where(leaves_node, call.calls, 0)), steps)
+    return Timed(
+        far.call._replace(calls=call.calls),
+        far.source,
+        near.latency_ms + far.latency_ms,
+        np.where(leaves_node, far.basis, near.basis),
+        near.total_ms + far.total_ms,
+    )
+
+
+def _time_on(stack: Stack, call: Call, steps: int) -> Timed:
     calls = np.broadcast_to(call.calls, steps)
     made = calls > 0
-    shape = {c: v if isinstance(v, str) else np.broadcast_to(v, steps)[made] for c, v in call.shape.items()}
     latency_ms, basis = np.zeros(steps), np.full(steps, ANALYTIC, object)
+    if not made.any():
+        return Timed(call, None, latency_ms, basis, latency_ms)
+    shape = {c: v if isinstance(v, str) else np.broadcast_to(v, steps)[made] for c, v in call.shape.items()}
     source = stack.source(call.family, call.shape, call.rows)
     if source is None:
         latency_ms[made] = analytic_ms(stack.device, call.family, shape)
     else:
-        found_ms, basis[made] = fastest(source.estimator, pd.DataFrame(shape))
+        shape, places = _distinct(shape)
+        table_ms, table_basis = fastest(source.estimator, pd.DataFrame(shape))
         if source.read_share < 1:
-            found_ms = _narrowed_ms(found_ms, source, stack.device, call.family, shape)
-        latency_ms[made] = np.maximum(found_ms - source.fused_ms, LAUNCH_MS)
-        if source.stand_in or call.stand_in:
-            basis[made] = "transferred"
+            table_ms = _narrowed_ms(table_ms, source, stack.device, call.family, shape)
+        latency_ms[made] = np.maximum(table_ms - source.fused_ms, LAUNCH_MS)[places]
+        basis[made] = "transferred" if source.stand_in or call.stand_in else table_basis[places]
     return Timed(call, source, latency_ms, basis, latency_ms * calls)
+
+
+def _distinct(shape: dict[str, Any]) -> tuple[dict[str, Any], Array]:
+    """Each distinct one of many shapes, and the place of every given shape among them."""
+    places: Any = 0
+    for values in (values for values in shape.values() if not isinstance(values, str)):
+        codes, levels = pd.factorize(values)
+        places, _ = pd.factorize(places * len(levels) + codes)
+    _, first = np.unique(places, return_index=True)
+    return {c: v if isinstance(v, str) else v[first] for c, v in shape.items()}, places
+
+
+def _time_across_nodes(stack: Stack, call: Call, steps: int) -> Timed:
+    """A collective from rows of several nodes, or else from those of one node and what must leave it."""
+    device, span = stack.device, SPANS[call.family]
+    nodes = -(-call.gpus // device.node_gpus)
+    whole = call._replace(shape=call.shape | {"node_num": nodes}) if "node_num" in call.shape else call
+    # A rack's rows say nothing about the network between racks.
+    is_rack = device.linked_gpus > device.node_gpus
+    is_timed = np.logical_not(
+        is_rack & (call.gpus > device.linked_gpus) | stack.across_nodes.lacks(call.family)
+    )
+    timed = _time_on(stack.across_nodes, whole._replace(calls=np.where(is_timed, call.calls, 0)), steps)
+    calls = np.broadcast_to(np.where(is_timed, 0, call.calls), steps)
+    if not calls.any():
+        return timed
+
+    local = call._replace(
+        calls=calls, shape=call.shape | {span: 1 if span == "node_num" else device.node_gpus}
+    )
+    if call.family == "custom_allreduce":  # a framework's own kernel stays within its node
+        local = nccl(call.name, "all_reduce", calls > 0, call.shape["message_size"], device.node_gpus)
+    within = _time_on(stack, local, steps)
+    latency_ms = np.where(calls > 0, within.latency_ms + _crossing_ms(device, whole, nodes), timed.latency_ms)
+    why = (
+        f"No table times the {call.name} across nodes, so that of one node stands in, with the latency and "
+        "the peak rate of the link between nodes for what leaves it."
+    )
+    basis = np.where(calls > 0, ANALYTIC, timed.basis)
+    return Timed(call._replace(stand_in=why), within.source, latency_ms, basis, latency_ms * call.calls)
+
+
+def _crossing_ms(device: Device, call: Call, nodes: Number) -> Number:
+    """The part of a collective that runs between its `nodes`."""
+    family = find_family(call.family)
+    counts = family.counts(_as_shape(family, call.shape))
+    if "network_traffic" in counts:  # DeepEP knows its copies to other nodes, and its own tables go both ways
+        size_bytes = counts["network_traffic"] / NETWORK_SLOWDOWN
+        messages = 1 if "phase" in call.shape else 2
+    elif call.family == "trtllm_alltoall":
+        size_bytes, messages = counts["link_traffic"] * (nodes - 1) / nodes, 1
+    else:  # the GPUs of a node each carry their share of the buffer, up and down a tree of nodes
+        passes = 2 if call.shape["op_name"] == "all_reduce" else 1
+        size_bytes = passes * 2 * call.shape["message_size"] * (nodes - 1) / nodes / device.node_gpus
+        messages = passes * np.ceil(np.log2(nodes))
+    return between_nodes_ms(device, size_bytes, call.gpus, messages)
 
 
 def fastest(estimator: Estimator, shapes: pd.DataFrame) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from kernelscale.kernels.base import Number
 from kernelscale.kernels.mla_attention import CACHED_VALUES, KEY_WIDTH, MODEL_WIDTH, VALUE_WIDTH
 from kernelscale.serving.layers.base import Deployment, Division, Layer, Matrix, sliced, sliced_or_copied
 from kernelscale.serving.precision import WIDE, Dtypes
-from kernelscale.serving.step import Call, Split, Step
+from kernelscale.serving.step import ELEMENTWISE, Call, Split, Step
 
 _PLAIN_HEAD_DIM = 128  # every table of attention has it
 
@@ -169,6 +169,7 @@ class LatentAttention(Layer):
     def kernels(self, step: Step, on: Deployment) -> Iterator[Call]:
         heads, matrices = self.heads // on.split.tp, self.matrices(on.split)
         shape = {"kv_cache_dtype": on.dtypes.cache, "num_heads": heads}
+        yield from self._on_cached_latents(step, heads)
         if self.is_module(on):
             yield from attend_with_projections(self, "mla", step, on, shape)
             if self.has_gate:
@@ -179,7 +180,22 @@ class LatentAttention(Layer):
             rows = step.prompt_tokens if matrix.name == "key-value up" else step.tokens
             yield self.gemm(matrix, rows, on.dtypes)
         for call in attend("MLA {}", "mla_{}_kernel", step, shape):
-            yield from self._decode(call) if "step" in call.shape else [self._prefill(call, on)]
+            if "step" in call.shape:
+                yield _with_equal_work(call, "step", (self.kv_rank + self.rope_dim) / CACHED_VALUES)
+            else:
+                yield self._prefill(call, on)
+        yield from self._absorption(step.tokens - step.prompt_tokens, heads)
+
+    def _on_cached_latents(self, step: Step, heads: Number) -> Iterator[Call]:
+        """What a cache adds to a prompt's arithmetic: wider heads, or else expanding every latent again."""
+        wider = 2 * self.kv_rank - self.nope_dim - self.value_dim
+        expansion = self.kv_rank * (self.nope_dim + self.value_dim)
+        flops = sum(
+            2.0 * part.sequences * part.cached * heads * np.clip((part.new - 1) * wider, 0, expansion)
+            for part in step.parts
+        )
+        shape = {"kernels": 0, "bytes": 0, "flops": flops}
+        yield Call("MLA on cached latents", "attention", ELEMENTWISE, np.where(flops > 0, 1, 0), shape)
 
     def _prefill(self, call: Call, on: Deployment) -> Call:
         """Servers expand the latents of a prompt into keys and values for each head, in 16 bits."""
@@ -195,15 +211,14 @@ class LatentAttention(Layer):
             "a prompt. Plain attention with the same FLOPs and bytes stands in.",
         )
 
-    def _decode(self, call: Call) -> Iterator[Call]:
-        yield _with_equal_work(call, "step", (self.kv_rank + self.rope_dim) / CACHED_VALUES)
-        sizes = {"num_tokens": call.shape["batch_size"], "num_heads": call.shape["num_heads"]}
+    def _absorption(self, tokens: Number, heads: Number) -> Iterator[Call]:
+        shape = {"bmm_dtype": WIDE, "num_tokens": tokens, "num_heads": heads}
         for name, op_name, width in (
             ("MLA query absorption", "mla_gen_pre", self.nope_dim),
             ("MLA value expansion", "mla_gen_post", self.value_dim),
         ):
             bmm = Call(
-                name, "projections", "mla_bmm", call.calls, {"op_name": op_name, "bmm_dtype": WIDE} | sizes
+                name, "projections", "mla_bmm", np.where(tokens > 0, 1, 0), {"op_name": op_name} | shape
             )
             yield _with_equal_work(bmm, "num_heads", width * self.kv_rank / (128 * 512))
 

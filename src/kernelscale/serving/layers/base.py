@@ -144,7 +144,8 @@ class Layer:
             "message_size": step.tokens * self.hidden,
             "num_gpus": split.tp,
         }
-        return Call("all-reduce", "collectives", "custom_allreduce", np.where(split.tp > 1, 1, 0), shape)
+        calls = np.where(split.tp > 1, 1, 0)
+        return Call("all-reduce", "collectives", "custom_allreduce", calls, shape, gpus=split.tp)
 
 
 def sliced(split: Split, total: int, what: str) -> Division:
@@ -160,4 +161,4 @@ def sliced_or_copied(split: Split, total: int, what: str) -> Division:
 def nccl(name: str, op_name: str, is_made: Number, size: Number, gpus: Number) -> Call:
     """A collective on `size` 16-bit values."""
     shape = {"op_name": op_name, "nccl_dtype": "half", "message_size": size, "num_gpus": gpus}
-    return Call(name, "collectives", "nccl", np.where(is_made, 1, 0), shape)
+    return Call(name, "collectives", "nccl", np.where(is_made, 1, 0), shape, gpus=gpus)

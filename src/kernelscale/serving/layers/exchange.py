@@ -11,7 +11,7 @@ from kernelscale.serving.precision import WIDE
 from kernelscale.serving.step import Call, Rows, Split, Step
 
 _DEEPEP_SMS = 20  # the multiprocessors that it takes by default
-_WHOLE_NODE = "DeepEP was timed on all GPUs of a node, whatever the split."
+_WHOLE_NODE = "DeepEP was timed on whole nodes, whatever the split."
 _HOST = "The rows of the all-to-all seem to include the host's launches, which a CUDA graph does not pay."
 
 
@@ -37,11 +37,14 @@ def exchange(step: Step, on: Deployment, experts: Mapping[str, Any]) -> Iterator
     shape["num_tokens"] = -(-step.busiest(split.dp).tokens // split.tp)
     if on.exchange == "trtllm_alltoall":
         shape |= {"moe_ep_size": split.ep, "moe_dtype": "nvfp4" if experts["moe_dtype"] == "nvfp4" else WIDE}
-        yield from _nvlink(np.where(is_direct, 1, 0), shape)
-        return
-    # DeepEP has one kernel for throughput, and one for the latency of decoding.
-    for mode, is_used in (("ht", step.prompt_tokens > 0), ("ll", step.prompt_tokens == 0)):
-        yield from _deepep(on, mode, np.where(is_direct & is_used, 1, 0), shape)
+        calls = list(_nvlink(np.where(is_direct, 1, 0), shape))
+    else:  # DeepEP has one kernel for throughput, and one for the latency of decoding
+        calls = [
+            *_deepep(on, "ht", np.where(is_direct & (step.prompt_tokens > 0), 1, 0), shape),
+            *_deepep(on, "ll", np.where(is_direct & (step.prompt_tokens == 0), 1, 0), shape),
+        ]
+    for call in calls:
+        yield call._replace(gpus=split.gpus)
 
 
 def _nvlink(calls: Number, shape: dict[str, Any]) -> Iterator[Call]:
@@ -58,7 +61,7 @@ def _deepep(on: Deployment, mode: str, calls: Number, shape: dict[str, Any]) -> 
     if on.exchange == "moe_a2a":
         rows = Rows("comm_backend", f"_{mode}$"), Rows("comm_dtype", "^(default|bfloat16)$")
         for phase in ("dispatch", "combine"):
-            own = shape | {"phase": phase, "ep_size": on.split.ep}
+            own = shape | {"comm_backend": f"deepep_{mode}", "phase": phase, "ep_size": on.split.ep}
             yield Call(f"all-to-all {phase}", "collectives", "moe_a2a", calls, own, rows, _HOST)
         return
     shape["num_token"], shape["num_topk"] = shape.pop("num_tokens"), shape.pop("topk")

@@ -128,6 +128,18 @@ class MoE(Layer):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DraftInput(Layer):
+    """The matrix with which MTP and EAGLE join a token's embedding to the model's last hidden state."""
+
+    def matrices(self, split: Split) -> list[Matrix]:
+        return [Matrix("draft input", ("eh_proj",), self.hidden, 2 * self.hidden, "wide")]
+
+    def calls(self, step: Step, on: Deployment) -> Iterator[Call]:
+        """Every GPU has the whole matrix, so there is nothing to sum."""
+        return self.kernels(step.busiest(on.split.dp), on)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Head(Layer):
     """The embedding and the output head, both sliced by vocabulary. If tied, they are one matrix."""
 
@@ -148,6 +160,6 @@ class Head(Layer):
 
     def calls(self, step: Step, on: Deployment) -> Iterator[Call]:
         own, tp = step.busiest(on.split.dp), on.split.tp
-        yield self.gemm(self.matrices(on.split)[0], own.sequences, on.dtypes)
+        yield self.gemm(self.matrices(on.split)[0], own.sampled_tokens, on.dtypes)
         yield self.all_reduce(own, on.split)  # of the embedding's slices
-        yield nccl("gather logits", "all_gather", tp > 1, own.sequences * self.vocabulary, tp)
+        yield nccl("gather logits", "all_gather", tp > 1, own.sampled_tokens * self.vocabulary, tp)
