@@ -221,6 +221,12 @@ def test_refusals_name_the_file_and_the_cause(save, content, message):
         read_runs(save(content, name="runs"))
 
 
+@pytest.mark.parametrize(("content", "message"), [("", "holds no runs"), ("// Monday\n{}", "is not JSON")])
+def test_a_file_named_json_is_not_taken_for_a_table(save, content, message):
+    with pytest.raises(KernelscaleError, match=f"^runs.json .*{message}"):
+        read_runs(save(content))
+
+
 def test_a_huge_file_is_refused(save):
     os.truncate(save("{"), 300 * 10**6)
     with pytest.raises(KernelscaleError, match=r"runs\.json is past the limit of 256 MB"):
@@ -242,7 +248,7 @@ def test_a_table_in_any_form(save):
     frame = pd.read_csv("runs.csv")
     frame.to_excel("runs.xlsx", index=False)
     frame.to_parquet("runs.parquet")
-    header = "Input Len;output_len;Concurrency;request_rate;Mean TTFT (ms);TPOT [ms];tp;gpu"
+    header = "Input Len;output_len;Concurrency;request_rate;Mean TTFT (ms);TPOT [ms];TP;GPU"
     body = TABLE.partition("\n")[2].replace(",,80", ",inf,80").translate(str.maketrans(",.", ";,"))
     spreadsheet = save("My runs", header, body, name="sheet.csv", encoding="utf-16")
     for source in (frame, frame.convert_dtypes(), "runs.xlsx", "runs.parquet", spreadsheet):

@@ -31,6 +31,11 @@ ALIASES = {
     "measured_ttft_ms": ["mean_ttft_ms", "ttft_ms"],
     "measured_tpot_ms": ["mean_tpot_ms", "tpot_ms"],
 }
+# Only their spelling is settled here, so that a column headed "TP" is not overlooked.
+SETTINGS = [
+    "gpu", "framework", "dtype", "tp", "ep", "dp", "workers", "prefill_workers", "prefill_tp", "prefill_ep",
+    "prefill_dp", "max_running", "chunk_tokens", "gpu_memory_utilization", "draft_tokens", "accepted_tokens",
+]  # fmt: skip
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet", ".csv.gz")  # those read in a folder
 
 _JSON_START = re.compile(rb"[\0\s\xef\xbb\xbf\xfe\xff]*(\{|\[[\0\s]*[{\]])")
@@ -43,7 +48,7 @@ class _RunNames(Names):
         self.numbers = {*NUMBERS, *(alias for aliases in ALIASES.values() for alias in aliases)}
         self.texts = {"source", "model", "arrivals", "version"}
         self.shapes = set()
-        self._by_key = {name_key(name): name for name in (*self.numbers, *COLUMNS)}
+        self._by_key = {name_key(name): name for name in (*self.numbers, *COLUMNS, *SETTINGS)}
         self._exact = set()
 
     def evidence(self, cells: Iterable[object]) -> int:
@@ -107,7 +112,7 @@ def _read_folder(folder: Path) -> list[Sheet]:
 def _read_file(path: PathLike) -> Sheet:
     sheet = Sheet(os.fspath(path), _RunNames())
     data = read_bytes(path, LIMITS["MB"] * 10**6, "a file of runs, which needs no per-request details")
-    if _JSON_START.match(data):
+    if sheet.name.endswith((".json", ".jsonl")) or _JSON_START.match(data):
         read_results(sheet, _decoded(sheet, data))
         sheet.is_typed = True
         return _standardised(sheet) if len(sheet.frame) else sheet
@@ -131,7 +136,8 @@ def _standardised(sheet: Sheet) -> Sheet:
         frame[name] = frame[name].astype(object).mask(frame[name].eq("").fillna(True), np.nan)
     frame["source"] = frame.source.where(frame.source.notna(), [sheet.at(at) for at in frame.index.tolist()])
     frame["rate"] = frame.rate.mask(frame.rate == np.inf)  # the tools' way to say that there is none
-    frame["arrivals"] = frame.arrivals.map(name_key, na_action="ignore").astype(object).where(frame.rate > 0)
+    arrivals = frame.arrivals.map(lambda cell: str(cell).lower(), na_action="ignore")
+    frame["arrivals"] = arrivals.astype(object).where(frame.rate.notna())
     frame["measured_tpot_ms"] = frame.measured_tpot_ms.mask(frame.osl == 1)
     _check_values(sheet)
     return sheet
