@@ -8,7 +8,7 @@ import kernelscale as ks
 from kernelscale.devices import DEVICES, find_device
 from kernelscale.experiments.one_layer import time_layer
 from kernelscale.serving import timing
-from kernelscale.serving.layers import Deployment
+from kernelscale.serving.layers import Attention, Deployment
 from kernelscale.serving.layers.base import nccl
 from kernelscale.serving.network import transfer_ms
 from kernelscale.serving.precision import Dtypes
@@ -139,3 +139,81 @@ def test_repeated_shapes_are_predicted_once(dense, monkeypatch):
         alone
     )
     assert set(asked) == {3}
+
+
+def latency_us(model, stack, part, name, split=(8, 1, 1), **options):
+    """An operation's time in its own rows and as it is counted, and the note on the difference."""
+    setup = open_setup(model, *stack.split("/"), **options)
+    calls = step_calls(setup.model.groups(setup.dtypes), Step((part,)), setup.deployment(Split(*split)))
+    (call,) = (call for call in calls if call.name == name)
+    own, counted = (time_call(setup.stack, one, 1) for one in (call._replace(bound=()), call))
+    return 1000 * own.latency_ms.item(), 1000 * counted.latency_ms.item(), counted.call.stand_in
+
+
+@needs_collection
+@pytest.mark.parametrize("part", [Part(4, 1, 1024), Part(64, 1, 8192)])
+def test_a_module_with_unfused_norms_comes_near_its_fused_twin(part):
+    """The collection's B200 rows were timed again with fused norms, and its B300 rows were not."""
+    name = "MLA decode with projections"
+    fused, kept, silent = latency_us("Kimi-K2.5", "b200_sxm/vllm", part, name)
+    unfused, mended, note = latency_us("Kimi-K2.5", "b300_sxm/vllm", part, name)
+    assert (kept, silent) == (fused, "")
+    assert unfused > 1.3 * fused
+    assert mended == pytest.approx(fused, rel=0.25)
+    assert "unfused" in note
+
+
+@needs_collection
+def test_a_short_prompt_does_not_pay_the_launches_in_a_sparse_modules_rows():
+    short, longer, full = (
+        latency_us("GLM-5-FP8", "h200_sxm/sglang", Part(1, isl), "DSA prefill with projections")
+        for isl in (128, 1024, 8192)
+    )
+    assert short[0] == pytest.approx(longer[0], rel=0.1)
+    assert short[1] < longer[1] < longer[0] / 3
+    assert "host's launches" in longer[2]
+    assert full[1:] == (full[0], "")
+
+
+@needs_collection
+def test_an_fp8_latent_cache_is_no_slower_than_a_wide_one(latent):
+    narrow, wide = (
+        latency_us(latent, "h200_sxm/sglang", Part(64, 1, 8192), "MLA decode", kv_dtype=dtype)
+        for dtype in ("fp8", "bfloat16")
+    )
+    assert narrow[0] > 5 * wide[0]
+    assert narrow[1] == wide[1]
+    assert "another attention backend" in narrow[2]
+
+
+@needs_collection
+def test_a_shared_expert_overlaps_only_in_a_small_step(latent):
+    small, large = (
+        latency_us(latent, "h200_sxm/sglang", Part(n, 1, 99), "shared expert up") for n in (4, 512)
+    )
+    assert small[1] == pytest.approx(512 * 7168 / 4.8e6, rel=0.01)
+    assert large[1] == large[0]
+
+
+@needs_collection
+def test_experts_behind_an_all_to_all_take_the_wide_rows_of_their_own_shape(latent, sparse):
+    asked = "gb200/sglang", Part(4096, 1, 99), "routed experts", (1, 32, 32)
+    assert latency_us(latent, *asked, all_to_all=True)[:2] == pytest.approx((917, 159), rel=0.1)
+    for model, all_to_all in ((latent, False), (sparse, True)):
+        own, counted, _ = latency_us(model, *asked, all_to_all=all_to_all, dtype="fp8_block")
+        assert counted == own
+
+
+@needs_collection
+def test_block_scaled_gemms_keep_the_launch_that_quantises_their_input():
+    for framework in ("sglang", "vllm"):
+        stack = open_stack("h200_sxm", framework)
+        assert stack.source("gemm", {"gemm_dtype": "fp8_block"}).fused_ms == 0
+        assert stack.source("gemm", {"gemm_dtype": "fp8"}).fused_ms > 0
+
+
+def test_a_norm_across_heads_sums_its_variances_over_the_gpus():
+    layer = Attention(hidden=3072, heads=48, kv_heads=8, head_dim=128, is_norm_across_heads=True)
+    name = "all-reduce for the QK norm"
+    assert by_name([(62, layer)], Part(8, 1, 99), (4, 1, 1))[name].calls == 62
+    assert name not in by_name([(62, layer)], Part(8, 1, 99))

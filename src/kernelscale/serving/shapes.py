@@ -30,7 +30,8 @@ def step_calls(layers: Iterable[tuple[int, Layer]], step: Step, on: Deployment) 
     kernels, values = 0, 0
     for count, layer in layers:
         for call in layer.calls(step, on):
-            key = call.name, call.rows, *(np.asarray(value).tobytes() for value in call.shape.values())
+            bound = tuple(part.family for part in call.bound)
+            key = call.name, call.rows, bound, *(np.asarray(value).tobytes() for value in call.shape.values())
             earlier = calls[key].calls if key in calls else 0
             calls[key] = call._replace(calls=earlier + count * call.calls)
         widths = layer.elementwise(on)

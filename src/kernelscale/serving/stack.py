@@ -136,10 +136,13 @@ class Stack:
             rows = rows[rows.model == rows.model.mode()[0]]
         labelled = rows_like(self.rows(family), kept)
         kept |= {c: sorted(rows[c].unique()) for c in chosen if rows[c].nunique() < labelled[c].nunique()}
-        if kept.get("gemm_dtype") == "fp8_block" and (plain := self._plain_fp8()):
+        has_blocks = kept.get("gemm_dtype") == "fp8_block"
+        if has_blocks and (plain := self._plain_fp8()):
             return plain
-        # The benchmark quantises a GEMM's input in kernels of its own; a server fuses them with others.
-        fused_ms = max(0, rows.latency.min() - self._floor_ms(WIDE)) if family == "gemm" else 0
+        # The benchmark quantises a GEMM's input in kernels of its own. A server fuses them with others, but
+        # finds the scales of blocks inside its linear layer, as the benchmark does.
+        is_fused = family == "gemm" and not has_blocks
+        fused_ms = max(0, rows.latency.min() - self._floor_ms(WIDE)) if is_fused else 0
         fit = cache(partial(find_fit, table, calibrate=False, **kept))
         return Source(fit, table, rows, fused_ms, " ".join(f"{table} {note}" for note in notes))
 
@@ -150,8 +153,9 @@ class Stack:
             return None
         plain = self.source("gemm", {"gemm_dtype": "fp8"})
         return plain and plain._replace(
+            fused_ms=0,
             stand_in=f"No fp8_block product in {plain.table} takes under {1000 * floor_ms:.0f} µs, which "
-            "points to launch overhead that a server with CUDA graphs does not pay. The fp8 rows stand in."
+            "points to launch overhead that a server with CUDA graphs does not pay. The fp8 rows stand in.",
         )
 
     def _floor_ms(self, dtype: str) -> float:

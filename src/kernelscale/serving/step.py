@@ -11,6 +11,7 @@ import numpy as np
 from kernelscale.kernels.base import Number
 
 ELEMENTWISE = "elementwise"  # no table times these; their shape is `kernels`, `bytes` and perhaps `flops`
+WIDE_EXPERTS = ("wide_prefill", "wide_decode")  # in place of a family: `moe` behind an all-to-all
 MOST_CHECKED = 32  # up to so many new tokens on a cache are a speculative check, and more are a prompt
 
 
@@ -143,6 +144,10 @@ class Call(NamedTuple):
 
     `rows` choose among a table's rows, in place of the shape's own labels. `stand_in` says why, if the call
     is only like the one that a server makes. A collective joins so many `gpus`.
+
+    Where rows may time more than a server pays, the `bound` is another way to time one call: the sum of
+    other calls, of which some may count negatively. It holds where its first is made, and that one's
+    `stand_in` says why. The lower time counts.
     """
 
     name: str
@@ -153,3 +158,4 @@ class Call(NamedTuple):
     rows: tuple[Rows, ...] = ()
     stand_in: str = ""
     gpus: Number = 1
+    bound: tuple["Call", ...] = ()

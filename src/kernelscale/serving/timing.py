@@ -15,7 +15,8 @@ from kernelscale.serving.layers.base import nccl
 from kernelscale.serving.network import between_nodes_ms
 from kernelscale.serving.precision import WIDE
 from kernelscale.serving.stack import SPANS, Source, Stack
-from kernelscale.serving.step import ELEMENTWISE, Call
+from kernelscale.serving.step import ELEMENTWISE, WIDE_EXPERTS, Call
+from kernelscale.serving.wide_experts import wide_source
 
 LAUNCH_MS = 0.002  # about the fastest kernel in any table
 ANALYTIC = "analytic"
@@ -35,7 +36,7 @@ def time_call(stack: Stack, call: Call, steps: int) -> Timed:
     """Time one call in each of `steps` steps, over which its numbers broadcast."""
     leaves_node = np.broadcast_to((call.gpus > stack.device.node_gpus) & (call.calls > 0), steps)
     if not leaves_node.any():
-        return _time_on(stack, call, steps)
+        return _bounded(stack, _time_on(stack, call, steps), steps)
     near = _time_on(stack, call._replace(calls=np.where(leaves_node, 0, call.calls)), steps)
     far = _time_across_nodes(stack, call._replace(calls=np.where(leaves_node, call.calls, 0)), steps)
     return Timed(
@@ -47,14 +48,38 @@ def time_call(stack: Stack, call: Call, steps: int) -> Timed:
     )
 
 
+def _bounded(stack: Stack, timed: Timed, steps: int) -> Timed:
+    """The lower of a call's own time and that of its bound."""
+    call = timed.call
+    if not call.bound or not timed.source:
+        return timed
+    applies = np.broadcast_to((call.calls > 0) & (call.bound[0].calls > 0), steps)
+    parts = [
+        _time_on(stack, part._replace(calls=np.where(applies, part.calls, 0)), steps) for part in call.bound
+    ]
+    if parts[0].call.family != ELEMENTWISE and not parts[0].source:
+        return timed
+    bound_ms = np.sum([part.total_ms for part in parts], axis=0)
+    is_lower = applies & (bound_ms < timed.latency_ms)
+    if not is_lower.any():
+        return timed
+    latency_ms = np.where(is_lower, bound_ms, timed.latency_ms)
+    call = call._replace(stand_in=f"{call.stand_in} {call.bound[0].stand_in}".strip())
+    basis = np.where(is_lower, "transferred", timed.basis)
+    return Timed(call, timed.source, latency_ms, basis, latency_ms * call.calls)
+
+
 def _time_on(stack: Stack, call: Call, steps: int) -> Timed:
     calls = np.broadcast_to(call.calls, steps)
-    made = calls > 0
+    made = calls != 0
     latency_ms, basis = np.zeros(steps), np.full(steps, ANALYTIC, object)
     if not made.any():
         return Timed(call, None, latency_ms, basis, latency_ms)
     shape = {c: v if isinstance(v, str) else np.broadcast_to(v, steps)[made] for c, v in call.shape.items()}
-    source = stack.source(call.family, call.shape, call.rows)
+    if call.family in WIDE_EXPERTS:
+        source, call = wide_source(stack, call), call._replace(family="moe")
+    else:
+        source = stack.source(call.family, call.shape, call.rows)
     if source is None:
         latency_ms[made] = analytic_ms(stack.device, call.family, shape)
     else:

@@ -14,6 +14,17 @@ from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import ELEMENTWISE, Call, Split, Step
 
 _PLAIN_HEAD_DIM = 128  # every table of attention has it
+_SHORTEST_CACHE = 2  # in the tables of modules
+_FEW_SEQUENCES = 8
+_MODULE_LAUNCHES = 8  # norms, rotation and cache write, and five for the 10 µs of the shortest attention
+_UNFUSED = (
+    "The rows of the latent module start above the sum of its parts, as they do where its norms ran unfused. "
+    "That excess is taken off."
+)
+_WIDENED = (
+    "The rows of latent attention with this cache are slower than with 16 bits, as a kernel that first "
+    "widens the cache is. The 16-bit rows stand in, which takes another attention backend or cache."
+)
 
 
 def attend(name: str, family: str, step: Step, shape: dict[str, Any]) -> Iterator[Call]:
@@ -46,6 +57,7 @@ class Attention(Layer):
     Attributes:
         value_dim: The width of a head's values, if it is not `head_dim`.
         is_chunked: A token sees its own chunk of `window` tokens, not a window that slides with it.
+        is_norm_across_heads: That norm of queries and keys spans all heads, so the GPUs sum its variances.
         gate: Whether each "value" or each "head" of the output has a gate.
     """
 
@@ -54,6 +66,7 @@ class Attention(Layer):
     head_dim: int
     value_dim: int | None = None
     has_qk_norm: bool = False
+    is_norm_across_heads: bool = False
     is_chunked: bool = False
     gate: Literal["value", "head"] | None = None
 
@@ -93,6 +106,10 @@ class Attention(Layer):
 
     def kernels(self, step: Step, on: Deployment) -> Iterator[Call]:
         yield from super().kernels(step, on)
+        if self.is_norm_across_heads:
+            total = self.all_reduce(step, on.split)
+            variances = {"message_size": 4 * step.tokens}  # two of 32 bits for each token
+            yield total._replace(name="all-reduce for the QK norm", shape=total.shape | variances)
         shape = {
             "kv_cache_dtype": on.dtypes.cache,
             "num_heads": self.heads // on.split.tp,
@@ -171,7 +188,8 @@ class LatentAttention(Layer):
         shape = {"kv_cache_dtype": on.dtypes.cache, "num_heads": heads}
         yield from self._on_cached_latents(step, heads)
         if self.is_module(on):
-            yield from attend_with_projections(self, "mla", step, on, shape)
+            for call in attend_with_projections(self, "mla", step, on, shape):
+                yield call._replace(bound=self._from_parts(call, on)) if "step" in call.shape else call
             if self.has_gate:
                 yield self.gemm(matrices[-2], step.tokens, on.dtypes)
             return
@@ -181,7 +199,7 @@ class LatentAttention(Layer):
             yield self.gemm(matrix, rows, on.dtypes)
         for call in attend("MLA {}", "mla_{}_kernel", step, shape):
             if "step" in call.shape:
-                yield _with_equal_work(call, "step", (self.kv_rank + self.rope_dim) / CACHED_VALUES)
+                yield self._decode(call)
             else:
                 yield self._prefill(call, on)
         yield from self._absorption(step.tokens - step.prompt_tokens, heads)
@@ -209,6 +227,27 @@ class LatentAttention(Layer):
             shape=call.shape | plain | {"head_dim": _PLAIN_HEAD_DIM},
             stand_in="This stack has no rows of latent attention in the expanded form that a server runs on "
             "a prompt. Plain attention with the same FLOPs and bytes stands in.",
+        )
+
+    def _decode(self, call: Call) -> Call:
+        call = _with_equal_work(call, "step", (self.kv_rank + self.rope_dim) / CACHED_VALUES)
+        if call.shape["kv_cache_dtype"] == WIDE:
+            return call
+        wide = call._replace(calls=1, shape=call.shape | {"kv_cache_dtype": WIDE}, stand_in=_WIDENED)
+        return call._replace(bound=(wide,))
+
+    def _from_parts(self, module: Call, on: Deployment) -> tuple[Call, ...]:
+        """A decoding module whose floor, that of a few short sequences, is the sum of its parts."""
+        batch, heads = np.minimum(module.shape["batch_size"], _FEW_SEQUENCES), module.shape["num_heads"]
+        matrices = [
+            one for one in self.matrices(on.split) if one.name not in ("key-value up", "attention gate")
+        ]
+        return (
+            module._replace(calls=1, stand_in=_UNFUSED),
+            module._replace(calls=-1, shape=module.shape | {"batch_size": batch, "step": _SHORTEST_CACHE}),
+            *(self.gemm(matrix, batch, on.dtypes) for matrix in matrices),
+            *self._absorption(batch, heads),
+            Call("small kernels", "attention", ELEMENTWISE, 1, {"kernels": _MODULE_LAUNCHES, "bytes": 0}),
         )
 
     def _absorption(self, tokens: Number, heads: Number) -> Iterator[Call]:

@@ -20,14 +20,18 @@ def can_exchange(split: Split) -> Number:
     return (split.dp > 1) & (split.ep == split.gpus)
 
 
+def is_direct(on: Deployment) -> Number:
+    """Whether an all-to-all sends each token only to the GPUs of its experts."""
+    return can_exchange(on.split) & bool(on.exchange)
+
+
 def exchange(step: Step, on: Deployment, experts: Mapping[str, Any]) -> Iterator[Call]:
     """The collectives around the routed experts of this shape.
 
     Either every GPU gathers all tokens, or an all-to-all sends each only to the GPUs of its experts.
     """
     split = on.split
-    is_direct = can_exchange(split) & bool(on.exchange)
-    is_gathered = (split.dp > 1) & np.logical_not(is_direct)
+    is_gathered = (split.dp > 1) & np.logical_not(is_direct(on))
     size = step.tokens * experts["hidden_size"]
     yield nccl("gather for experts", "all_gather", is_gathered, size, split.gpus)
     yield nccl("scatter from experts", "reduce_scatter", is_gathered, size, split.gpus)
@@ -37,11 +41,11 @@ def exchange(step: Step, on: Deployment, experts: Mapping[str, Any]) -> Iterator
     shape["num_tokens"] = -(-step.busiest(split.dp).tokens // split.tp)
     if on.exchange == "trtllm_alltoall":
         shape |= {"moe_ep_size": split.ep, "moe_dtype": "nvfp4" if experts["moe_dtype"] == "nvfp4" else WIDE}
-        calls = list(_nvlink(np.where(is_direct, 1, 0), shape))
+        calls = list(_nvlink(np.where(is_direct(on), 1, 0), shape))
     else:  # DeepEP has one kernel for throughput, and one for the latency of decoding
         calls = [
-            *_deepep(on, "ht", np.where(is_direct & (step.prompt_tokens > 0), 1, 0), shape),
-            *_deepep(on, "ll", np.where(is_direct & (step.prompt_tokens == 0), 1, 0), shape),
+            *_deepep(on, "ht", np.where(is_direct(on) & (step.prompt_tokens > 0), 1, 0), shape),
+            *_deepep(on, "ll", np.where(is_direct(on) & (step.prompt_tokens == 0), 1, 0), shape),
         ]
     for call in calls:
         yield call._replace(gpus=split.gpus)

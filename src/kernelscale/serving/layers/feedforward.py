@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from kernelscale.dtypes import precision
 from kernelscale.kernels.base import Number
 from kernelscale.serving.layers.base import Deployment, Division, Layer, Matrix, nccl, sliced
-from kernelscale.serving.layers.exchange import exchange
-from kernelscale.serving.step import Call, Rows, Split, Step
+from kernelscale.serving.layers.exchange import exchange, is_direct
+from kernelscale.serving.step import ELEMENTWISE, Call, Rows, Split, Step
 
 ROUTING = "power_law_1.01"  # the milder of the two uneven routings that the tables have
+_OVERLAPPED_TOKENS = 256  # vLLM's limit for running the shared expert on a stream of its own
+_OVERLAPPED = (
+    "In a small step the shared expert runs beside the routed ones, on another stream, and adds only the "
+    "time to read its weights."
+)
+_WIDE = "Behind an all-to-all, the experts take the collection's rows for wide expert parallelism."
 _GATED = Rows("kernel_source", "^(?!.*nongated)")
 _NOT_GATED = Rows(
     "kernel_source",
@@ -109,15 +116,28 @@ class MoE(Layer):
             "topk": self.topk, "num_experts": self.experts, "moe_tp_size": split.gpus // split.ep,
             "moe_ep_size": split.ep,
         }  # fmt: skip
-        yield Call("routed experts", self.group, "moe", 1, shape, (_GATED if self.is_gated else _NOT_GATED,))
+        experts = Call(
+            "routed experts", self.group, "moe", 1, shape, (_GATED if self.is_gated else _NOT_GATED,)
+        )
+        has_prompt = step.prompt_tokens > 0
+        for family, is_used in (("wide_prefill", has_prompt), ("wide_decode", np.logical_not(has_prompt))):
+            wide = experts._replace(family=family, stand_in=_WIDE)
+            yield experts._replace(calls=np.where(is_direct(on) & is_used, 1, 0), bound=(wide,))
+        yield experts._replace(calls=np.where(is_direct(on), 0, 1))
         total = self.all_reduce(own, split)
         yield total._replace(calls=np.where(split.dp > 1, 0, total.calls))
         yield from exchange(step, on, shape)
 
     def kernels(self, step: Step, on: Deployment) -> Iterator[Call]:
-        for matrix in self.matrices(on.split):
-            if matrix.role != "experts":
-                yield self.gemm(matrix, step.tokens, on.dtypes)
+        shared = [matrix.name for matrix in self.shared(on.split)]
+        is_overlapped = np.where(step.tokens <= _OVERLAPPED_TOKENS, 1, 0)
+        for matrix in (matrix for matrix in self.matrices(on.split) if matrix.role != "experts"):
+            call = self.gemm(matrix, step.tokens, on.dtypes)
+            if matrix.name in shared:
+                size = matrix.n * matrix.k * precision(call.shape["gemm_dtype"]).stored_bytes
+                read = {"kernels": 0, "bytes": size}
+                call = call._replace(bound=(Call("", "", ELEMENTWISE, is_overlapped, read, (), _OVERLAPPED),))
+            yield call
 
     def elementwise(self, on: Deployment) -> list[Number]:
         widths = [*super().elementwise(on), 2 * self.experts]  # choosing the top experts

@@ -18,6 +18,11 @@ from kernelscale.serving.precision import WIDE, Dtypes
 from kernelscale.serving.step import ELEMENTWISE, Call, Rows, Split, Step
 
 _SCALE_BYTES = 4  # of an FP8 vector, for each 128 of its values
+_BUSY_TOKENS = 8192  # the largest step that every table of modules has
+_HOST = (
+    "The rows of this module on a short prompt time the host's launches, which a server overlaps. A share of "
+    f"a step of {_BUSY_TOKENS:,} tokens stands in, with the time of decoding one token."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +79,7 @@ class SparseAttention(Layer):
 
     def kernels(self, step: Step, on: Deployment) -> Iterator[Call]:
         if model := self.timed_model(on):
-            yield from self.modules(step, on, model)
+            yield from map(self._without_host, self.modules(step, on, model))
             return
         yield from Layer.kernels(self, step, on)
         for part in step.parts:
@@ -96,6 +101,19 @@ class SparseAttention(Layer):
         )
         for call in attend_with_projections(self, family, step, on, shape):
             yield call._replace(rows=rows)
+
+    def _without_host(self, call: Call) -> Call:
+        """A prefill module, bounded by a batch of such calls that is large enough to keep the GPU busy."""
+        if not call.family.endswith("prefill_module"):
+            return call
+        batch = call.shape["batch_size"]
+        copies = _BUSY_TOKENS // np.maximum(batch * call.shape["isl"], 1)
+        share = np.where(copies > 1, 1 / np.maximum(copies, 1), 0)
+        busy = call._replace(calls=share, shape=call.shape | {"batch_size": copies * batch}, stand_in=_HOST)
+        token = {column: value for column, value in call.shape.items() if column != "isl"}
+        token |= {"batch_size": 1, "step": 128}
+        decode = call._replace(family=call.family.replace("prefill", "decode"), calls=1, shape=token)
+        return call._replace(bound=(busy, decode))
 
     def elementwise(self, on: Deployment) -> list[Number]:
         return Layer.elementwise(self, on) if self.timed_model(on) else super().elementwise(on)
