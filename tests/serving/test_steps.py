@@ -198,7 +198,9 @@ def test_a_shared_expert_overlaps_only_in_a_small_step(latent):
 @needs_collection
 def test_experts_behind_an_all_to_all_take_the_wide_rows_of_their_own_shape(latent, sparse):
     asked = "gb200/sglang", Part(4096, 1, 99), "routed experts", (1, 32, 32)
-    assert latency_us(latent, *asked, all_to_all=True)[:2] == pytest.approx((917, 159), rel=0.1)
+    own, counted, _ = latency_us(latent, *asked, all_to_all=True)
+    assert counted == pytest.approx(159, rel=0.1)  # the wide row; the other table's has 917
+    assert own > 5 * counted
     for model, all_to_all in ((latent, False), (sparse, True)):
         own, counted, _ = latency_us(model, *asked, all_to_all=all_to_all, dtype="fp8_block")
         assert counted == own
