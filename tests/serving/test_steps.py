@@ -201,6 +201,7 @@ def test_experts_behind_an_all_to_all_take_the_wide_rows_of_their_own_shape(late
     own, counted, _ = latency_us(latent, *asked, all_to_all=True)
     assert counted == pytest.approx(159, rel=0.1)  # the wide row; the other table's has 917
     assert own > 5 * counted
+    assert latency_us(latent, "gb200/vllm", *asked[1:], all_to_all=True)[1] == counted
     for model, all_to_all in ((latent, False), (sparse, True)):
         own, counted, _ = latency_us(model, *asked, all_to_all=all_to_all, dtype="fp8_block")
         assert counted == own

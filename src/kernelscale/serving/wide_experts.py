@@ -18,7 +18,9 @@ _LABELS = ("moe_dtype", "distribution", "hidden_size", "inter_size", "topk", "nu
 
 def wide_source(stack: Stack, call: Call) -> Source | None:
     """The framework's newest such rows of just these experts on this GPU, if there are any."""
-    folder = data_folder() / stack.device.name / "moe" / stack.framework
+    # vLLM has no such table. Behind DeepEP it can run DeepGEMM, which SGLang's tables time.
+    framework = "sglang" if stack.framework == "vllm" else stack.framework
+    folder = data_folder() / stack.device.name / "moe" / framework
     return _source(folder, call.family, tuple(call.shape[column] for column in _LABELS))
 
 

@@ -17,7 +17,10 @@ _OVERLAPPED = (
     "In a small step the shared expert runs beside the routed ones, on another stream, and adds only the "
     "time to read its weights."
 )
-_WIDE = "Behind an all-to-all, the experts take the collection's rows for wide expert parallelism."
+_WIDE = (
+    "Behind an all-to-all, the experts take the collection's rows for wide expert parallelism. Those of "
+    "SGLang also stand in for vLLM."
+)
 _GATED = Rows("kernel_source", "^(?!.*nongated)")
 _NOT_GATED = Rows(
     "kernel_source",
