@@ -1,18 +1,18 @@
-"""Whole-model estimates against measured serving runs: `python -m benchmarks.serving`.
+"""Whole-model estimates against measured serving runs, beside the peer: `python -m benchmarks.serving`.
 
-The runs are those of `silicon_sample.csv` in AIConfigurator's package (NVIDIA, Apache-2.0) in which one
-server both prefills and decodes. They fall into three samples:
+The collection's runs of one server are the main sample. They guided the model's form and they set its
+constants, so each is scored with constants from the other models, and again with those from the other origin.
+Its disaggregated runs never set a constant. Nor do the runs of `--outside`, of which only a summary is kept.
 
-- `main`: the runs that `serving_peer.csv` names. They guided the formula, and they calibrate its constants.
-- `other GPUs`: the same models on the remaining GPUs.
-- `DeepSeek-V3`. Neither of these two played any part in the formula or the constants.
+Two constants are not fitted, because a loaded server hides them:
 
-`serving_peer.csv` holds AIConfigurator's TTFT and TPOT for the main sample, empty where it gave no answer.
-They were recorded once, uncalibrated; this script does not rerun them, and the settings of that run were not
-kept. A `run` is the first eight hex digits of the SHA-256 of upstream's `id`.
+- `request_overhead_ms` is what remains of one published TTFT with almost no work on the GPU: 12.4 ms for
+  128 tokens of Qwen3-0.6B, under vLLM on an A100 (issue 340 of Tenstorrent's tt-inference-server).
+- `token_overhead_ms` is the time that Hugging Face's tokenizers 0.22.2 took for each token of 7,000 to 8,000,
+  with SmolLM2's vocabulary, on one core: 2.2 µs for prose and 2.6 µs for random tokens.
 """
 
-import hashlib
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -20,86 +20,156 @@ import numpy as np
 import pandas as pd
 import typer
 
+import kernelscale as ks
 from benchmarks.scoring import write
+from benchmarks.serving_runs import ask_peer, read_runs
 from kernelscale.files import replacing
-from kernelscale.serving import calibration
-from kernelscale.serving.calibration import MAIN
-from kernelscale.serving.steady import CONSTANTS_FILE
-from kernelscale.serving.sweep import NODE_GPUS
-from kernelscale.tables.collection import data_folder
+from kernelscale.serving import calibrate_serving, calibration
+from kernelscale.serving.calibration import MAIN, TIMES
+from kernelscale.serving.candidates import WORKLOAD
+from kernelscale.serving.constants import CONSTANTS_FILE
+from kernelscale.serving.intervals import interval_ends
+from kernelscale.serving.scheduler import traffic_of
 
-MODELS = r"(Llama-3\.1-8B|Llama-3\.1-70B|Qwen3-32B|Qwen3-235B-A22B-FP8|MiniMax-M2\.5|DeepSeek-V3$)"
-MAIN_GPUS = ["h100_sxm", "h200_sxm", "b200_sxm"]
-COLUMNS = {
-    "backend": "framework", "backend_version": "version", "system": "gpu", "isl": "isl", "osl": "osl",
-    "silicon_ttft_ms": "measured_ttft_ms", "silicon_tpot_ms": "measured_tpot_ms",
-}  # fmt: skip
+WAVES = 10  # the requests that each user sends
+DRAWS = 20  # of five runs to calibrate on
 
 
-def read_splits(raw: pd.DataFrame) -> pd.DataFrame:
-    """The runs' splits and concurrency in our terms. Upstream's `batch_size` is per DP group.
+def with_traffic(runs: pd.DataFrame) -> pd.DataFrame:
+    """Add what is known of each origin's client and launch scripts.
 
-    Some labels count the GPUs twice: TP 8 with EP 8 appears as TP 64, or DP 4 as TP 4 × DP 4. Their ids show
-    this. Such a run has the square root of that many GPUs, with whole experts on each.
+    InferenceX draws each length from 0.8 to 1 times its label, and mostly turns on an FP8 cache. NVIDIA does
+    not describe its harness: we assume fixed lengths and the same number of waves.
     """
-    names = ["tp_size", "attention_dp_size", "moe_tp_size", "moe_ep_size"]
-    tp, dp, moe_tp, ep = (raw[name].fillna(1).clip(lower=1).astype(int) for name in names)
-    labelled = np.maximum(tp * dp, moe_tp * ep)
-    is_squared = (labelled > NODE_GPUS) | ((tp == dp) & (dp > 1))
-    gpus = labelled.mask(is_squared, np.sqrt(labelled).astype(int))
-    tp = tp.mask(is_squared, gpus.where(dp == 1, 1))
-    batch = (raw.batch_size * dp).astype(int)
-    return pd.DataFrame({"tp": tp, "ep": ep.mask(is_squared, gpus), "dp": gpus // tp, "batch": batch})
-
-
-def read_runs() -> pd.DataFrame:
-    """The three samples, with each measurement once."""
-    # The column left out holds a person's home directory.
-    raw = pd.read_csv(
-        data_folder().parent / "silicon_sample.csv", usecols=lambda c: c != "silicon_data_source"
+    is_public = runs.origin == "public dumps"
+    is_disaggregated = runs.workers.notna()
+    return runs.assign(
+        isl=runs.isl.mask(is_public, (0.9 * runs.isl).round()).astype(int),
+        osl=runs.osl.mask(is_public, (0.9 * runs.osl).round()).astype(int),
+        length_spread=np.where(is_public, 1 / 9, 0),
+        requests=WAVES * runs.batch,
+        kv_dtype=np.where(runs.dtype == "bf16", "bf16", "fp8"),
+        sample=np.select(
+            [~is_disaggregated, runs.model == "DeepSeek"], [MAIN, "DeepSeek-V3"], "other models"
+        ),
     )
-    raw = raw[raw["mode"] == "agg"]
-    runs = pd.DataFrame(
-        {
-            "run": [hashlib.sha256(name.encode()).hexdigest()[:8] for name in raw.id],
-            "model": raw.model_path.str.extract(MODELS)[0],
-            "dtype": raw.gemm_quant_mode.fillna("bf16"),
-        }
-    ).join([read_splits(raw), raw[list(COLUMNS)].rename(columns=COLUMNS)])
-    peer = pd.read_csv(Path(__file__).with_name("serving_peer.csv"), dtype={"run": str})
-    samples = {
-        MAIN: runs.run.isin(peer.run),
-        "DeepSeek-V3": runs.model == "DeepSeek-V3",
-        "other GPUs": runs.model.notna() & ~runs.gpu.isin(MAIN_GPUS),
-    }
-    runs = pd.concat([runs[chosen].assign(sample=name) for name, chosen in samples.items()])
-    is_repeat = runs.duplicated(["measured_ttft_ms", "measured_tpot_ms"]) & (runs["sample"] != MAIN)
-    return runs[~is_repeat].merge(peer, on="run", how="left")
+
+
+def with_scripts(runs: pd.DataFrame) -> pd.DataFrame:
+    """Add the servers' settings that the labels lack. That the runs had them is our inference.
+
+    InferenceX's are from its launch scripts at commit 2d0d4283. NVIDIA's token budget is the one that
+    AIConfigurator's generator writes for a benchmark, with the batch rounded up so that few must be timed.
+    """
+    is_single = runs["sample"] == MAIN
+    is_public = is_single & (runs.origin == "public dumps")
+    is_hopper = runs.gpu.isin(["h100_sxm", "h200_sxm"])
+    is_sglang = runs.framework == "sglang"
+    is_generated = is_single & (runs.origin == "nvidia") & ~is_sglang
+    has_wide_cache = is_hopper & runs.model.isin(["gpt-oss-120b", "MiniMax-M2.5", "Kimi-K2.5", "GLM-5"])
+    has_wide_cache |= is_hopper & is_sglang & (runs.model == "DeepSeek")
+    has_wide_cache |= runs.config == "moonshotai/Kimi-K2.5"
+    has_mxfp8 = ~is_hopper & (runs.framework == "vllm") & (runs.model == "gpt-oss-120b")
+    reads_rarely = ~is_hopper & is_sglang & runs.model.isin(["DeepSeek", "Qwen3.5-397B"])
+    streams_singly = (runs.framework == "vllm") & (
+        is_hopper | runs.model.isin(["Llama-3.1-70B", "gpt-oss-120b"])
+    )
+    return runs.assign(
+        stream_tokens=np.where(is_public & ~streams_singly, 10, 1),  # from 10 to 50, which differ little here
+        chunk_tokens=(runs.isl + 1500 + 128 * np.ceil(runs.batch / 128)).where(is_generated),
+        kv_dtype=runs.kv_dtype.mask(is_public & has_wide_cache, "bf16"),
+        moe_dtype=pd.Series("w4a8_mxfp4_mxfp8", runs.index).where(is_public & has_mxfp8),
+        hold_steps=pd.Series(np.where(runs.batch < 16, 10, 30), runs.index).where(is_public & reads_rarely),
+    )
+
+
+def score_collection() -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Every run with its estimates, and the constants that all the runs give."""
+    labelled = read_runs()
+    runs = with_scripts(with_traffic(labelled))
+    timed, plain = calibration.time_runs(runs), calibration.time_runs(with_traffic(labelled))
+    fits = calibration.fit_left_out(timed, "model")
+    scored = runs.join(calibration.score_runs(timed, fits))
+    scored = scored.join(calibration.predict_runs(plain, prefix="labels_only_", fits=fits))
+    scored = scored.join(calibration.predict_runs(timed, "origin", "new_origin_"))
+    scored = scored.join(calibration.is_covered(scored).add_suffix("_covered")).join(ask_peer(labelled))
+    constants = [
+        {"framework": name} | fitted._asdict() | calibration.fit_widths(scored, name)._asdict()
+        for name, fitted in sorted(calibration.fit_frameworks(timed).items())
+    ]
+    return scored, pd.DataFrame(constants)
+
+
+def score_outside(runs: pd.DataFrame) -> pd.DataFrame:
+    """A summary for each `source` of other people's runs, as `estimate_serving` answers them."""
+    answers = []
+    for run in runs.to_dict("records"):
+        settings = {name: run[name] for name in ("gpu", "framework", *WORKLOAD) if pd.notna(run.get(name))}
+        answers.append(vars(ks.estimate_serving(run["config"], **settings)))
+    scored = runs.join(pd.DataFrame(answers).filter(regex="^(ttft|tpot)_")).join(ask_peer(runs))
+    summaries = []
+    for source, rows in scored.groupby("source", sort=False):
+        summary = {"source": source, "runs": len(rows), "answered": rows.tpot_ms.count()}
+        summary |= rows[["config", "gpu", "framework"]].iloc[0].to_dict()
+        summary["disaggregated"] = rows.prefill_workers.notna().any()
+        for time in TIMES:
+            measured = rows[f"measured_{time}_ms"]
+            summary[f"{time}_error"] = calibration.errors(rows)[time].median()
+            summary[f"{time}_error_90"] = calibration.errors(rows)[time].quantile(0.9, "higher")
+            summary[f"{time}_ratio"] = (rows[f"{time}_ms"] / measured).median()
+            summary[f"{time}_covered"] = measured.between(
+                rows[f"{time}_low_ms"], rows[f"{time}_high_ms"]
+            ).mean()
+            summary[f"peer_{time}_error"] = calibration.errors(rows, "peer_")[time].median()
+        summaries.append(summary | calibrated_on_five(runs.loc[rows.index]))
+    return pd.DataFrame(summaries)
+
+
+def calibrated_on_five(runs: pd.DataFrame) -> dict[str, float]:
+    """The error and coverage on the other runs, after calibrating on five drawn at random."""
+    timed, draws = calibration.time_runs(runs), []
+    for seed in range(DRAWS):
+        five = runs.sample(5, random_state=seed)
+        with warnings.catch_warnings(action="ignore", category=ks.KernelscaleWarning):  # of a poor fit
+            own = calibrate_serving(five)
+        rest = timed.only(~runs.index.isin(five.index))
+        rows = rest.rows.join(rest.predict(own.constants))
+        ends = interval_ends(rest.times, traffic_of(rows), own.constants, own.tpot_width, own.ttft_width or 0)
+        draw = calibration.errors(rows).median().add_suffix("_error").to_dict()
+        for time in TIMES:
+            inside = rows[f"measured_{time}_ms"].between(ends[f"{time}_low_ms"], ends[f"{time}_high_ms"])
+            draw[f"{time}_covered"] = inside.mean()
+        draws.append(draw)
+    table = pd.DataFrame(draws)
+    return {**table.median().add_prefix("five_"), "five_worst_tpot_error": table.tpot_error.max()}
 
 
 def main(
     adopt: Annotated[bool, typer.Option(help="Make the constants the package's.")] = False,
+    outside: Annotated[
+        Path | None,
+        typer.Option(help="Score only these runs of other projects, with the package's constants."),
+    ] = None,
+    arrivals: Annotated[str, typer.Option(help="How those that have a rate arrive.")] = "even",
 ) -> None:
-    """Write `serving.csv`, and fit the constants. The package's own change only with --adopt."""
-    runs = read_runs()
-    timed = calibration.time_runs(runs)
-    scored = runs.join(calibration.score_runs(timed))
-    write("serving", scored.round(2))
-    constants = [
-        {"framework": name}
-        | calibration.fit_constants(timed, name)._asdict()
-        | calibration.interval_factors(scored, name)
-        for name in sorted(set(runs.framework))
-    ]
-    fitted = pd.DataFrame(constants).round(3)
-    print(fitted.to_string(index=False))
+    """Write `serving.csv` and fit the constants, or write `serving_outside.csv`."""
+    if outside:
+        runs = pd.read_csv(outside)
+        summary = score_outside(
+            runs.assign(arrivals=pd.Series(arrivals, runs.index).where(runs.rate.notna()))
+        )
+        write("serving_outside", summary)
+        print(summary.T.to_string())
+        return
+    scored, constants = score_collection()
+    write("serving", scored.round(dict.fromkeys(scored.filter(regex="_ms$"), 2)))
+    print(constants.to_string(index=False))
     if adopt:
         with replacing(CONSTANTS_FILE) as draft:
-            fitted.to_csv(draft, index=False, lineterminator="\n")
-    shared = scored.round(2).dropna(subset="peer_tpot_ms")
-    for prefix, method in {"": "Ours", "uncalibrated_": "Uncalibrated", "peer_": "The peer"}.items():
-        median = calibration.errors(shared, prefix).median()
-        print(f"{method}: median error {median.tpot:.1%} in TPOT, {median.ttft:.1%} in TTFT")
+            constants.to_csv(draft, index=False, float_format="%.4g", lineterminator="\n")
+    for prefix in ("", "labels_only_", "new_origin_", "uncalibrated_", "peer_"):
+        median = calibration.errors(scored[scored["sample"] == MAIN], prefix).median()
+        print(f"{prefix}: median error {median.tpot:.1%} in TPOT, {median.ttft:.1%} in TTFT")
 
 
 if __name__ == "__main__":

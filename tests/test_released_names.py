@@ -21,6 +21,8 @@ LLAMA = {
 }  # fmt: skip
 # A default that gave wrong results: memory is counted as the framework does, unless this share is given.
 RELEASED["command kernelscale model"].remove("--memory-share defaults to 0.9")
+# So did this one: the tokens of a step are the framework's own on that GPU.
+RELEASED["command kernelscale model"].remove("--chunk-tokens defaults to 8192")
 WORK = {"batch": 32, "isl": 2048, "osl": 256}
 
 

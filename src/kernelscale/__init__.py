@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kernelscale.fitting import fit
     from kernelscale.holdouts import held_out, score
     from kernelscale.measurements import work
-    from kernelscale.serving import estimate_serving, read_model, sweep_serving
+    from kernelscale.serving import calibrate_serving, estimate_serving, read_model, sweep_serving
     from kernelscale.tables import catalogue, load
 
 # Each name is imported on first use, so that a program pays only for the libraries that it needs.
@@ -29,6 +29,7 @@ _MODULES = {
     "Estimator": "estimator",
     "audit": "analysis.audit",
     "cached_fit": "cache",
+    "calibrate_serving": "serving",
     "catalogue": "tables",
     "compare": "analysis.compare",
     "estimate": "cache",
@@ -51,6 +52,7 @@ __all__ = [
     "KernelscaleWarning",
     "audit",
     "cached_fit",
+    "calibrate_serving",
     "catalogue",
     "compare",
     "estimate",

@@ -29,6 +29,10 @@ def test_without_the_collection_kernels_are_answered_and_never_added_up(alone):
     assert "need the collection" in err
 
 
+def test_options_that_need_a_server_are_not_ignored_in_silence(alone):
+    assert "no effect: rate, prefix_tokens." in alone("model . --rate 2 --prefix-tokens 100")[2]
+
+
 def test_the_table_warns_against_adding_up(alone):
     status, out, _ = alone("model config.json")
     assert status == 0

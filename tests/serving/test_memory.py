@@ -8,12 +8,12 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.devices import DEVICES, Device, find_device
+from kernelscale.serving.candidates import combinations
+from kernelscale.serving.evaluation import choose_tuning, evaluate
 from kernelscale.serving.frameworks import FRAMEWORKS, as_run, refusal
 from kernelscale.serving.memory import GIB, Memory, weights_gib
 from kernelscale.serving.setup import open_setup
-from kernelscale.serving.steady import Constants
 from kernelscale.serving.step import Split
-from kernelscale.serving.sweep import evaluate, possible
 
 LLAMA_70B = {
     "model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672,
@@ -241,7 +241,7 @@ def test_a_refused_split_keeps_its_times(sparse):
 def without_tables(setup, **work):
     """A sweep at the GPU's peak rates, which needs no fit."""
     setup = replace(setup, stack=replace(setup.stack, tables={}))
-    return evaluate(setup, possible(setup, dp=1, batch=1, **work), Constants())
+    return evaluate(setup, combinations(batch=1, **work), choose_tuning(setup, None, None)).rows
 
 
 def test_devices():

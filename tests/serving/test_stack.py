@@ -65,30 +65,32 @@ def test_a_prefill_is_what_the_widths_and_the_tables_give(dense):
 
 def test_the_published_results_are_what_the_code_gives():
     runs = published("serving").query("gpu == 'h100_sxm' and framework == 'vllm' and dtype == 'bf16'")
-    for run in runs.iloc[::30].itertuples():
-        shape = {name: getattr(run, name) for name in ("batch", "isl", "osl", "tp")}
-        none = dict.fromkeys(calibration.Constants._fields, 0)
-        found = ks.estimate_serving(run.model, **ON, **shape, constants=none)
-        assert found.tpot_ms == pytest.approx(run.uncalibrated_tpot_ms, rel=0.05)
+    for run in runs[::30].to_dict("records"):
+        names = ("batch", "isl", "osl", "tp", "requests", "chunk_tokens")
+        settings = {name: run[name] for name in names} | {"constants": calibration.Constants()._asdict()}
+        serving = ks.estimate_serving(run["config"], **ON, **settings)
+        assert serving.tpot_ms == pytest.approx(run["uncalibrated_tpot_ms"], rel=0.02)
+        assert serving.ttft_ms == pytest.approx(run["uncalibrated_ttft_ms"], rel=0.02)
     assert len(runs) > 60
 
 
 def test_todays_code_beats_the_peer_with_constants_from_other_models():
     runs = published("serving").dropna(subset="peer_tpot_ms")
-    runs = runs.query("gpu == 'h100_sxm' and framework == 'vllm' and model != 'MiniMax-M2.5'")
+    runs = runs.query("gpu == 'h100_sxm' and framework == 'vllm' and sample == 'main' and not has_experts")
     runs = runs.drop(columns=["ttft_ms", "tpot_ms", "max_batch"])
     scored = runs.assign(**calibration.predict_runs(calibration.time_runs(runs)))
-    assert len(scored) == 131
+    assert len(scored) > 130
     assert (calibration.errors(scored).median() < calibration.errors(scored, "peer_").median()).all()
 
 
 def test_a_sweep_keeps_what_is_infeasible_and_agrees_with_single_estimates(dense):
     rows = ks.sweep_serving(dense, tp=[1, 2, 3, 16], **ON, **WORK | {"batch": [1, 32, 4096]})
-    assert rows.feasible.tolist() == [True, True, False] * 2 + [False] * 6
+    assert rows.feasible.tolist() == [True, True, False] * 2 + [False] * 3 + [True] * 3
     assert (rows.feasible == (rows.reason == "")).all()
     rows = rows.set_index(["tp", "batch"])
-    for key, words in {(1, 4096): "room for", (3, 1): "does not divide", (16, 1): "node"}.items():
+    for key, words in {(1, 4096): "room for", (3, 1): "does not divide"}.items():
         assert words in rows.reason[key]
+    assert "on several nodes" in rows.notes[16, 1]
     assert rows.tpot_ms[3].isna().all()
     assert rows.tpot_ms[2].is_monotonic_increasing
     assert rows.ttft_ms[2, 32] == pytest.approx(ks.estimate_serving(dense, tp=2, **ON, **WORK).ttft_ms)
@@ -122,7 +124,7 @@ def test_kernels_without_a_table_are_marked(hybrid):
     found = ks.estimate_serving(hybrid, **ON, **WORK)
     assert set(found.operations.query("group == 'Mamba2'").basis) == {"analytic"}
     assert "Mamba2 scan" in found.notes[0]
-    assert "No serving run behind the constants and the intervals had Mamba2." in found.notes
+    assert "No run behind the constants had Mamba2, so the intervals are wider." in found.notes
 
 
 def test_latent_attention_counts_its_projections_once(latent):
@@ -179,7 +181,6 @@ def test_4_bit_weights_speed_up_decoding_and_not_a_prompt(dense):
         ({"gpu": "h300"}, "no GPU 'h300'.*h200_sxm"),
         ({"version": "0.19.0"}, "never mixed.*vllm 0.24.0"),
         ({"dtype": "nvfp4", "framework": "trtllm"}, "cannot run 'nvfp4' on h100_sxm.*vLLM or SGLang"),
-        ({"tp": 16}, "more than a node"),
         ({"memory_share": 0}, "memory_share=0"),
         ({"kv_dtpye": "fp8"}, "no option 'kv_dtpye'"),
     ],
@@ -221,7 +222,6 @@ def test_a_window_bounds_the_time_of_decoding_and_a_nested_model_is_noted(dense)
     assert full.decode_step_ms[1] > 1.3 * full.decode_step_ms[0]
     notes = " ".join(ks.estimate_serving(config, **ON, **WORK).notes)
     assert "Only the language model" in notes
-    assert "had windowed attention" in notes
 
 
 def test_one_layer_is_its_share_of_the_model(dense):

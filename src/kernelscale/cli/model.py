@@ -1,10 +1,11 @@
 """``kernelscale model``: from a model's config.json to time per token."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Context, Option
 
 from kernelscale.cli import common
+from kernelscale.cli import serving_options as options
 from kernelscale.cli.printing import Format, choose_format, emit, json_text, printable, render, tell
 from kernelscale.errors import KernelscaleError
 
@@ -14,49 +15,46 @@ if TYPE_CHECKING:
     from kernelscale.serving import Serving
 
 _NO_TOTAL = "Each row is one call. The rows come from different GPUs and frameworks: do not add them up."
+_SHAPING = ("batch", "isl", "osl", "tp", "ep", "dp", "dtype", "moe_dtype", "kv_dtype")  # of single kernels
 _INSTALL = "the collection: pip install '.[upstream]'"
 
 
 def model(
-    config: Annotated[
-        str, Argument(help="A config.json, its folder, or a name in the collection: Qwen/Qwen3-32B.")
-    ],
-    gpu: Annotated[str | None, Option(help="A GPU of the collection, such as h200_sxm.")] = None,
-    framework: Annotated[str | None, Option(help="vllm, sglang or trtllm.")] = None,
-    version: Annotated[str | None, Option(help="The framework's version; else the newest.")] = None,
-    dtype: Annotated[
-        str | None,
-        Option(help="Weights: bf16, fp8, fp8_block, nvfp4, mxfp4, int4 and others; else the checkpoint's."),
-    ] = None,
-    moe_dtype: Annotated[str | None, Option(help="Routed experts, if they differ from --dtype.")] = None,
-    kv_dtype: Annotated[
-        str | None,
-        Option(help="The KV cache: bf16, fp8 or auto, which is bf16 unless the checkpoint declares fp8."),
-    ] = None,
-    tp: Annotated[int, Option(help="GPUs that each layer is sliced over.")] = 1,
-    ep: Annotated[int, Option(help="Groups of whole experts; divides tp times dp.")] = 1,
-    dp: Annotated[int, Option(help="Attention groups of tp GPUs each, which share the experts.")] = 1,
-    batch: Annotated[int, Option(help="Requests in flight, over all GPUs.")] = 1,
-    isl: Annotated[int, Option(help="Tokens in each prompt.")] = 1024,
-    osl: Annotated[int, Option(help="Tokens in each output.")] = 1024,
-    chunk_tokens: Annotated[int, Option(help="The most prompt tokens in one step.")] = 8192,
-    gpu_memory_utilization: Annotated[
-        float | None, Option(help="The framework's own share of memory; else its default.")
-    ] = None,
-    memory_share: Annotated[
-        float | None, Option(help="Instead, a plain part of the nominal memory for weights and cache.")
-    ] = None,
-    all_to_all: Annotated[
-        bool | None,
-        Option(help="With --dp, send tokens only to their experts' GPUs; else as the framework does."),
-    ] = None,
-    constant: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=VALUE",
-            help="Replace step_overhead_ms, request_overhead_ms or burst_share. May be repeated.",
-        ),
-    ] = None,
+    context: Context,
+    config: options.Config,
+    gpu: options.Gpu = None,
+    framework: options.Framework = None,
+    version: options.Version = None,
+    dtype: options.Dtype = None,
+    moe_dtype: options.MoeDtype = None,
+    kv_dtype: options.KvDtype = None,
+    tp: options.Tp = 1,
+    ep: options.Ep = 1,
+    dp: options.Dp = 1,
+    workers: options.Workers = None,
+    prefill_workers: options.PrefillWorkers = None,
+    prefill_tp: options.PrefillSplit = None,
+    prefill_ep: options.PrefillSplit = None,
+    prefill_dp: options.PrefillSplit = None,
+    all_to_all: options.AllToAll = None,
+    isl: options.Isl = 1024,
+    osl: options.Osl = 1024,
+    batch: Annotated[int, Option(help="Users who each ask again at once, over all workers.")] = 1,
+    rate: Annotated[float | None, Option(help="Instead, requests a second.")] = None,
+    arrivals: options.Arrivals = None,
+    length_spread: options.LengthSpread = None,
+    requests: options.Requests = None,
+    prefix_tokens: options.PrefixTokens = None,
+    draft_tokens: options.DraftTokens = None,
+    accepted_tokens: options.AcceptedTokens = None,
+    max_running: options.MaxRunning = None,
+    chunk_tokens: options.ChunkTokens = None,
+    hold_steps: options.HoldSteps = None,
+    stream_tokens: options.StreamTokens = None,
+    gpu_memory_utilization: options.GpuMemoryUtilization = None,
+    memory_share: options.MemoryShare = None,
+    constant: options.Constant = None,
+    calibration: options.Calibration = None,
     form: common.FormatOption = None,
     output: common.OutputOption = None,
 ) -> None:
@@ -65,26 +63,29 @@ def model(
     It needs the collection, --gpu and --framework. Without them it lists the model's kernel shapes, with
     what the bundled tables say about each. CSV holds the operations alone.
 
-    Example: kernelscale model Qwen/Qwen3-32B --gpu h200_sxm --framework vllm --dtype fp8 --tp 2 --batch 32
+    Example: kernelscale model Qwen/Qwen3-32B --gpu h200_sxm --framework vllm --dtype fp8 --tp 2 --rate 3
     """
     from kernelscale.serving import bundled_estimates, estimate_serving
     from kernelscale.tables import has_collection
 
     form = choose_format(form, output)
-    asked: dict[str, Any] = {"batch": batch, "isl": isl, "osl": osl, "tp": tp, "ep": ep, "dp": dp}
-    asked |= {"dtype": dtype, "moe_dtype": moe_dtype, "kv_dtype": kv_dtype}
+    asked = options.given(context, "config", "gpu", "framework", "constant")
+    if rate is not None and getattr(context.get_parameter_source("batch"), "name", "") == "DEFAULT":
+        del asked["batch"]
+    if constant:
+        asked["constants"] = common.parse_pairs(constant)
     if bool(gpu) != bool(framework):
         raise KernelscaleError("--gpu and --framework name a stack together. Give both, or neither.")
     with common.telling_fits():
         if gpu and framework and has_collection():
-            asked |= {"version": version, "chunk_tokens": chunk_tokens, "memory_share": memory_share}
-            asked |= {"gpu_memory_utilization": gpu_memory_utilization, "all_to_all": all_to_all}
-            asked["constants"] = common.parse_pairs(constant)
             text = _whole(estimate_serving(config, gpu=gpu, framework=framework, **asked), form)
         else:
-            text = _kernels(bundled_estimates(config, **asked), form)
+            shaping = {name: asked.pop(name) for name in _SHAPING if name in asked}
+            text = _kernels(bundled_estimates(config, **{"batch": batch} | shaping), form)
             needs = "--gpu and --framework" if has_collection() else _INSTALL
             tell(f"These are single kernels from the bundled tables. TTFT and TPOT need {needs}.")
+            if asked:
+                tell(f"Without those, these have no effect: {', '.join(asked)}.")
     emit(text, form, output)
 
 
@@ -98,7 +99,11 @@ def _whole(serving: "Serving", form: Format) -> str:
     dtypes = [f"weights {settings['dtype']}", f"cache {settings['kv_dtype']}"]
     if settings["moe_dtype"] != settings["dtype"]:
         dtypes.insert(1, f"experts {settings['moe_dtype']}")
-    load = " ".join(f"{name}={settings[name]}" for name in ("tp", "ep", "dp", "batch", "isl", "osl"))
+    names = ["tp", "ep", "dp", "batch", "rate", "isl", "osl", "requests", "prefix_tokens", "draft_tokens"]
+    if settings["workers"] > 1 or settings["prefill_workers"]:
+        names += ["workers", "prefill_workers"]
+    names += ["max_running", "chunk_tokens"]
+    load = " ".join(f"{name}={settings[name]:.10g}" for name in names if settings[name])
     titles = {
         "prefill": f"Prefill of one prompt: {serving.prefill_ms:,.1f} ms in kernels",
         "decode": f"One decode step: {serving.decode_step_ms:,.2f} ms in kernels",

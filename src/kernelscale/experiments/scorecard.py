@@ -6,7 +6,7 @@ import pandas as pd
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.files import resource
 from kernelscale.holdouts import metrics
-from kernelscale.serving.steady import CONSTANTS_FILE
+from kernelscale.serving.constants import CONSTANTS_FILE
 
 OURS, PEER = "kernelscale", "aiconfigurator"
 DISTANCE_BINS = {"up to 0.5": 0.5, "0.5 to 1": 1.0, "1 to 2": 2.0, "2 to 3": 3.0, "over 3": np.inf}

@@ -7,7 +7,7 @@ import pandas as pd
 
 from kernelscale.cache import cached_fit
 from kernelscale.errors import KernelscaleError
-from kernelscale.serving.candidates import list_candidates, one_value
+from kernelscale.serving.candidates import combinations, complete, one_value
 from kernelscale.serving.config import ModelSource, read_model
 from kernelscale.serving.layers import Deployment
 from kernelscale.serving.precision import choose_dtypes
@@ -34,7 +34,8 @@ def kernel_shapes(
     ['QKV', {'gemm_dtype': 'bfloat16', 'm': 1000, 'n': 3072, 'k': 4096}]
     """
     model = read_model(model)
-    asked = list_candidates(model, **one_value(batch=batch, isl=isl, osl=osl, tp=tp, ep=ep, dp=dp)).iloc[0]
+    candidates = combinations(**one_value(batch=batch, isl=isl, osl=osl, tp=tp, ep=ep, dp=dp))
+    asked = complete(model, candidates).iloc[0]
     if asked.reason:
         raise KernelscaleError(asked.reason)
     dtypes, split = choose_dtypes(model, dtype, moe_dtype, kv_dtype), Split(asked.tp, asked.ep, asked.dp)

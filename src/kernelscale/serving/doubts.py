@@ -30,21 +30,18 @@ _FINDINGS = {
 }
 
 
-def doubts(stack: Stack, source: Source, call: Call) -> Iterator[str]:
-    """What is amiss with the rows behind a call of one shape."""
+def doubts(stack: Stack, source: Source, call: Call, *, audit: bool = True) -> Iterator[str]:
+    """What is amiss with the rows behind a call of one shape. The `audit` of those rows is the slow part."""
     family = find_family(call.family)
     around = _around(source.rows, family, call)
     # Of several kernels for a shape, the fastest is the one that answers.
     near = around.drop_duplicates([column for column in family.number_columns if column in around])[:_NEAREST]
 
     shapes = shape_columns(around, family).set_axis(around.index).assign(latency=around.latency)
-    findings = [
-        part
-        for part in Sweep(shapes, family, stack.device.name).findings()
-        if len(part) and "position" in part
-    ]
-    flagged = {check for part in findings for check in part.check[part.position.isin(near.index)]}
-    yield from (words for check, words in _FINDINGS.items() if check in flagged)
+    if audit:
+        doubtful = Sweep(shapes, family, stack.device.name).doubtful_rows()
+        flagged = {check for check, position in doubtful if position in near.index}
+        yield from (words for check, words in _FINDINGS.items() if check in flagged)
     yield from _slower_than_16_bits(stack.rows(call.family), near, family, source.fused_ms)
     yield from _too_slow(stack, source, family, shapes.loc[near.index])
     if "device" in near and (other := find_device(near.device.iloc[0])) not in (None, stack.device):

@@ -1,5 +1,6 @@
 """One model, split and workload: its times and memory, and the operations behind them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,32 +9,31 @@ import pandas as pd
 
 from kernelscale.errors import KernelscaleError
 from kernelscale.serving.bundled import plain_shape
-from kernelscale.serving.candidates import one_value
+from kernelscale.serving.calibrated import CalibrationSource
+from kernelscale.serving.candidates import WORKLOAD, combinations, one_value
 from kernelscale.serving.config import ModelSource
+from kernelscale.serving.evaluation import RESULTS, choose_tuning, evaluate
 from kernelscale.serving.layers.exchange import can_exchange
-from kernelscale.serving.notes import list_notes
-from kernelscale.serving.setup import open_setup
-from kernelscale.serving.steady import choose_constants
-from kernelscale.serving.step import Part, Split, Step
-from kernelscale.serving.sweep import evaluate, possible
-from kernelscale.serving.timing import Timed
+from kernelscale.serving.setup import Setup, open_setup
+from kernelscale.serving.step import Split
+from kernelscale.serving.timing import Timed, one_step
 
 
 @dataclass(frozen=True, eq=False)
 class Serving:
-    """What to expect of a server at a steady concurrency. Times are means over requests.
+    """What to expect of a server under a load. Times are means over requests.
 
     Attributes:
         ttft_ms: Time to the first token. Its 90% interval, `ttft_low_ms` to `ttft_high_ms`, comes from the
-            error against measured serving runs of this framework.
+            error against measured serving runs. It is infinite where a steady rate overloads the server.
         tpot_ms: Time per output token after the first, with the prompts that interrupt decoding. Its
-            interval is `tpot_low_ms` to `tpot_high_ms`.
+            interval is `tpot_low_ms` to `tpot_high_ms`. All are NaN for an output of one token.
         tokens_per_s_per_gpu: Output tokens.
         prefill_ms: The kernel time of one prompt on an idle server.
         decode_step_ms: The kernel time of one step that only decodes, halfway through the output.
-        fits: Whether the framework starts this split, and holds the whole batch's cache. If not, `reason`
-            says why. Requests beyond `max_batch` queue, which shows in `ttft_ms`; if not even one fits, the
-            times are NaN.
+        fits: Whether the framework starts this split, holds the whole batch's cache, and keeps up with the
+            rate. If not, `reason` says why. Requests beyond `max_batch` queue, which shows in `ttft_ms`; if
+            not even one fits, the times are NaN.
         weights_gib: The weights on one GPU. They and `cache_gib` must fit in `usable_gib`, which is what the
             framework leaves after activations and buffers.
         settings: What was asked, with the defaults filled in.
@@ -41,6 +41,8 @@ class Serving:
         operations: `prefill_ms` and `decode_step_ms` by operation, each with its `basis` and `table`. The
             basis "analytic" marks a term from the GPU's peak rates, which no table backs.
         analytic_share: The share of the server's kernel time, under this load, that rests on such terms.
+        requests_per_s: Those that finish. `max_rate` is the most that could, with no limit on latency.
+        running: The requests that are decoding at once, on average.
     """
 
     ttft_ms: float
@@ -62,12 +64,16 @@ class Serving:
     notes: tuple[str, ...]
     operations: pd.DataFrame = field(repr=False)
     analytic_share: float = 0.0
+    requests_per_s: float = math.nan
+    max_rate: float = math.nan
+    running: float = math.nan
 
     def __str__(self) -> str:
         times = [
-            f"TTFT {self.ttft_ms:,.0f} ms (90% interval {self.ttft_low_ms:,.0f} to {self.ttft_high_ms:,.0f})",
-            f"TPOT {self.tpot_ms:.1f} ms (90% interval {self.tpot_low_ms:.1f} to {self.tpot_high_ms:.1f})",
+            _with_interval("TTFT", self.ttft_ms, self.ttft_low_ms, self.ttft_high_ms, ",.0f"),
+            _with_interval("TPOT", self.tpot_ms, self.tpot_low_ms, self.tpot_high_ms, ",.1f"),
             f"{self.tokens_per_s_per_gpu:,.0f} output tokens per second per GPU",
+            f"{self.requests_per_s:,.2f} requests a second, of at most {self.max_rate:,.2f}",
             f"{self.analytic_share:.0%} of the kernel time rests on analytic terms, which no table backs",
         ]
         memory = f"{self.weights_gib:.1f} GiB of weights and {self.cache_gib:.1f} of cache on each GPU"
@@ -75,67 +81,100 @@ class Serving:
         return "\n".join([*(times if self.max_batch else []), verdict])
 
 
+def _with_interval(name: str, time_ms: float, low_ms: float, high_ms: float, form: str) -> str:
+    if not math.isfinite(time_ms):
+        return f"{name} grows without limit" if math.isinf(time_ms) else f"No {name}"
+    high = format(high_ms, form) if math.isfinite(high_ms) else "an overload"
+    return f"{name} {time_ms:{form}} ms (90% interval {low_ms:{form}} to {high})"
+
+
 def estimate_serving(
-    model: ModelSource, *, gpu: str, framework: str, batch: int, isl: int, osl: int, tp: int = 1, ep: int = 1,
-    dp: int = 1, constants: Mapping[str, float] | None = None, **options: Any,
+    model: ModelSource, *, gpu: str, framework: str, isl: int, osl: int, batch: int | None = None,
+    rate: float | None = None, tp: int = 1, ep: int = 1, dp: int = 1,
+    constants: Mapping[str, float] | None = None, calibration: CalibrationSource | None = None,
+    **options: Any,
 ) -> Serving:  # fmt: skip
     """Estimate a model's latency and throughput from the tables of one stack in the collection.
 
     For example::
 
         ks.estimate_serving("Qwen/Qwen3-32B", gpu="h200_sxm", framework="vllm", dtype="fp8", tp=2,
-                            batch=32, isl=4096, osl=512).tpot_ms
+                            rate=3, isl=4096, osl=512).tpot_ms
 
     Args:
         model: Whatever `read_model` takes.
         gpu: A GPU of the collection, such as "h200_sxm".
         framework: "vllm", "sglang" or "trtllm".
-        batch: Requests in flight, over all GPUs.
-        isl: Tokens in each prompt.
-        osl: Tokens in each output.
+        isl: Tokens in the mean prompt, with any cached prefix.
+        osl: Tokens in the mean output.
+        batch: Users who each ask again at once, over all workers. Give this or `rate`.
+        rate: Requests a second, over all workers.
         tp: GPUs that each layer is sliced over.
-        ep: Groups of whole experts. It divides `tp × dp`, the number of GPUs.
+        ep: Groups of whole experts. It divides `tp × dp`, the GPUs of one worker.
         dp: Groups of `tp` GPUs that run attention for their own requests and share the experts.
-        constants: Values in place of the framework's calibrated `Constants`, such as `{"burst_share": 1}`.
-        **options: `version` of the framework (the newest). `dtype` of the weights (the checkpoint's),
-            `moe_dtype` of the routed experts (the same), and `kv_dtype` (16 bits, unless the checkpoint
-            declares FP8). `chunk_tokens`, the most prompt tokens in a step (8,192).
-            `gpu_memory_utilization`, with the meaning and default of vLLM's option, SGLang's
-            `mem_fraction_static` or TensorRT-LLM's `free_gpu_memory_fraction`. Or else `memory_share`, a
-            plain part of the GPU's nominal memory for weights and cache. `all_to_all`, whether tokens go
-            only to their experts' GPUs where `dp` > 1 and `ep` is all the GPUs. By default TensorRT-LLM sends
-            them so, and the others gather every token on every GPU.
-    """
-    setup = open_setup(model, gpu, framework, **options)
-    chosen = choose_constants(setup.stack.framework, constants or {})
-    rows = possible(setup, **one_value(tp=tp, ep=ep, dp=dp, batch=batch, isl=isl, osl=osl))
-    asked: dict[Any, Any] = rows.to_dict("records")[0]
-    if reason := asked.pop("reason"):
-        raise KernelscaleError(reason)
-    found: dict[Any, Any] = evaluate(setup, rows, chosen).drop(columns=list(asked)).to_dict("records")[0]
-    found |= {"fits": found.pop("feasible"), "max_batch": int(found["max_batch"])}
+        constants: Values in place of the framework's calibrated `Constants`, such as `{"lag_steps": 0}`.
+        calibration: What `calibrate_serving` made of your own runs, or its file.
+        **options: The rest of the traffic, the deployment and the server.
 
-    chunks = -(-asked["isl"] // setup.chunk_tokens)
-    decoding = Part(setup.memory(rows).running.item(), 1, asked["isl"] + asked["osl"] // 2)
-    prefill = setup.time(rows, Step((Part.chunk(1, asked["isl"], chunks),)))
-    decode = setup.time(rows, Step((decoding,)))
-    operations = pd.DataFrame([*_describe("prefill", prefill, chunks), *_describe("decode", decode, 1)])
+            - `arrivals` at a rate: "poisson" (the default) or "even".
+            - `length_spread`: each length is uniform within this share of its mean (0).
+            - `requests`: a benchmark of this many, whose users start together. Without it, a steady state.
+            - `prefix_tokens` of each prompt that are already in the cache (0).
+            - `draft_tokens` in each step (0), and the `accepted_tokens` of those on average.
+            - `workers`: copies of the server (1). With `prefill_workers` (0), they only decode. `prefill_tp`,
+              `prefill_ep` and `prefill_dp` default to the decoders' split.
+            - `max_running` requests on a worker, and `chunk_tokens` in a step. Both default to the
+              framework's own on this GPU.
+            - `hold_steps`: with `dp` > 1, the most steps that a prompt waits for one on every other rank
+              (50 in TensorRT-LLM, else 0). With one rank, the interval at which prompts are taken in.
+            - `stream_tokens` that the server sends to a client at a time (1).
+            - `version` of the framework (the newest).
+            - `dtype` of the weights (the checkpoint's), `moe_dtype` of the routed experts (the same), and
+              `kv_dtype` (16 bits, unless the checkpoint declares FP8).
+            - `gpu_memory_utilization`, with the meaning and default of vLLM's option, SGLang's
+              `mem_fraction_static` or TensorRT-LLM's `free_gpu_memory_fraction`. Or else `memory_share`, a
+              plain part of the GPU's nominal memory for weights and cache.
+            - `all_to_all`: whether tokens go only to their experts' GPUs, where `dp` > 1 and `ep` is all the
+              GPUs. By default they do in TensorRT-LLM and across nodes; otherwise every GPU gathers them all.
+    """
+    one_value(gpu=gpu, framework=framework, **options)
+    workload = {name: options.pop(name) for name in WORKLOAD if name in options}
+    setup = open_setup(model, gpu, framework, **options)
+    tuning = choose_tuning(setup, constants, calibration)
+    asked = combinations(
+        **one_value(tp=tp, ep=ep, dp=dp, batch=batch, rate=rate, isl=isl, osl=osl), **workload
+    )
+    rows, timed = evaluate(setup, asked, tuning)
+    row: dict[Any, Any] = rows.to_dict("records")[0]
+    if not timed:
+        raise KernelscaleError(row["reason"])
+    operations = [
+        *_describe("prefill", one_step(timed, 0), row["chunks"]),
+        *_describe("decode", one_step(timed, 1), 1),
+    ]
+    return Serving(
+        **{name: row[name] for name in RESULTS} | {"max_batch": int(row["max_batch"])},
+        fits=row["feasible"],
+        reason=row["reason"],
+        settings=_settings(setup, row) | tuning.constants._asdict(),
+        notes=tuple(row["notes"].splitlines()),
+        operations=pd.DataFrame(operations),
+    )
+
+
+def _settings(setup: Setup, row: dict[str, Any]) -> dict[str, Any]:
     stack, dtypes = setup.stack, setup.dtypes
-    split = Split(asked["tp"], asked["ep"], asked["dp"])
-    settings = {
+    split = Split(row["tp"], row["ep"], row["dp"])
+    workload = {
+        name: None if pd.isna(row[name]) else check(name, row[name]) for name, check in WORKLOAD.items()
+    }
+    return {
         "model": setup.model.name, "gpu": stack.device.name, "framework": stack.framework,
         "version": stack.version, "dtype": dtypes.dense, "moe_dtype": dtypes.experts,
-        "kv_dtype": dtypes.cache, **asked, "chunk_tokens": setup.chunk_tokens,
-        "all_to_all": bool(setup.exchange and can_exchange(split)), **setup.budget.settings(split),
-        **chosen._asdict(),
+        "kv_dtype": dtypes.cache, **workload, "gpus": row["gpus"], "chunk_tokens": setup.chunk_tokens,
+        "all_to_all": bool(setup.deployment(split).exchange and can_exchange(split)),
+        **setup.budget.settings(split),
     }  # fmt: skip
-    return Serving(
-        **found,
-        prefill_ms=float(operations.total_ms[operations.phase == "prefill"].sum()),
-        settings=settings,
-        notes=list_notes(setup, split, [prefill, decode], asked["isl"] + asked["osl"]),
-        operations=operations,
-    )
 
 
 def _describe(phase: str, timed: list[Timed], steps: int) -> Iterator[dict[str, Any]]:
@@ -144,10 +183,10 @@ def _describe(phase: str, timed: list[Timed], steps: int) -> Iterator[dict[str, 
             "phase": phase,
             "group": call.group,
             "operation": call.name,
-            "calls": round(float(steps * total_ms.item() / latency_ms.item())),
-            "latency_ms": latency_ms.item(),
-            "total_ms": steps * total_ms.item(),
-            "basis": basis.item(),
+            "calls": round(float(steps * total_ms / latency_ms)),
+            "latency_ms": float(latency_ms),
+            "total_ms": steps * float(total_ms),
+            "basis": basis,
             "table": source.table if source else None,
             "shape": plain_shape(call),
         }

@@ -6,15 +6,27 @@ The facts are from the sources of vLLM 0.24.0, SGLang 0.5.14 and TensorRT-LLM, w
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from kernelscale.devices import Device
 from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError
+from kernelscale.kernels.base import Number
 from kernelscale.serving.architecture import Model
 from kernelscale.serving.layers import Omissions
 from kernelscale.serving.precision import WIDE, Dtypes, choose_dtypes, is_named
 from kernelscale.serving.step import Split
 
 EVERY_TYPE = ("",)  # model types are matched by their start
+
+
+class Limits(NamedTuple):
+    """The most tokens in a step and the most running requests, on each rank. They skip the GPU in `but`."""
+
+    chunk_tokens: int
+    max_running: int
+    from_gib: float = 0
+    but: str = ""
 
 
 class Framework(NamedTuple):
@@ -37,6 +49,16 @@ class Framework(NamedTuple):
         whole_block_roles: The matrices whose slices must be whole FP8 blocks.
         all_or_one: The setting of a split that must be 1 or the number of GPUs, if there is one.
         separate_prefill: Whether prompts get steps of their own, or join a decode step.
+        chunks_prompts: Whether it cuts a long prompt into chunks unasked.
+        limits: Its default limits, each for GPUs of at least so much memory.
+        limits_are_shared: Whether the ranks of attention DP divide a step's tokens, or each has them all.
+        max_speculating: The most running requests with speculation, if that has a default of its own.
+        hold_steps: With attention DP, the most steps that a prompt waits for one on every other rank. This
+            is TensorRT-LLM's enable_balance, which is off by default but on in the measured runs' scripts.
+        graph_sizes: The batches that it captures as CUDA graphs. One in between is padded to the next.
+        graph_tokens: The most tokens of a step with prompts that still runs as graphs.
+        graphs_plain_models: Whether any such step does, with plain attention and no DP, drafts or prefill
+            workers. For latent attention this is recent, and we count none.
         exchanges: The families that time its all-to-all between experts, the one that it prefers first.
         default_exchange: The one that it uses unasked with attention DP. Without one, it gathers all tokens.
         omissions: What its tables leave out of a layer.
@@ -59,10 +81,37 @@ class Framework(NamedTuple):
     whole_block_roles: tuple[str, ...] = ("dense", "experts")
     all_or_one: Literal["ep", "dp"] | None = None
     separate_prefill: bool = False
+    chunks_prompts: bool = True
+    limits: tuple[Limits, ...] = ()
+    limits_are_shared: bool = False
+    max_speculating: int | None = None
+    hold_steps: int = 0
+    graph_sizes: tuple[int, ...] = ()
+    graph_tokens: int = 0
+    graphs_plain_models: bool = False
     exchanges: tuple[str, ...] = ("moe_a2a",)
     default_exchange: str = ""
     omissions: Omissions = Omissions()
     shared_kv_before: str = "0"
+
+    def limits_on(self, device: Device) -> Limits:
+        """The defaults on one GPU.
+
+        >>> from kernelscale.devices import find_device
+        >>> FRAMEWORKS["vllm"].limits_on(find_device("a100_sxm")).max_running
+        256
+        """
+        suited = [one for one in self.limits if device.total_gib >= one.from_gib and device.name != one.but]
+        return suited[-1]
+
+    def padded(self, sequences: Number) -> Number:
+        """The batch of the graph that runs so many sequences. Past the largest, there is none.
+
+        >>> FRAMEWORKS["vllm"].padded(np.array([0, 3, 33, 600])).tolist()
+        [0, 4, 40, 600]
+        """
+        sizes = np.array([0, *self.graph_sizes])
+        return np.maximum(sizes[np.minimum(np.searchsorted(sizes, sequences), len(sizes) - 1)], sequences)
 
 
 FRAMEWORKS = {
@@ -77,6 +126,9 @@ FRAMEWORKS = {
         float32_state_types=("nemotron_h",),
         mxfp4_on_fp4_gpus="w4a16_mxfp4",
         all_or_one="ep",
+        limits=(Limits(2048, 256), Limits(8192, 1024, from_gib=70, but="a100_sxm")),
+        graph_sizes=(1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)),
+        graph_tokens=512,
     ),
     "sglang": Framework(
         title="SGLang",
@@ -89,6 +141,11 @@ FRAMEWORKS = {
         float32_state_types=EVERY_TYPE,
         fp8_cache_on_fp4_gpus=("deepseek_v32", "glm_moe_dsa"),
         separate_prefill=True,
+        limits=(Limits(2048, 2048), Limits(4096, 2048, 35), Limits(8192, 2048, 60), Limits(16384, 2048, 160)),
+        limits_are_shared=True,
+        max_speculating=48,
+        graphs_plain_models=True,
+        graph_sizes=(1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, 513, 16)),
         exchanges=("deepep_ll",),
         omissions=Omissions(latent_down=True),
     ),
@@ -101,6 +158,10 @@ FRAMEWORKS = {
         widens_weights=False,
         whole_block_roles=("experts",),
         all_or_one="dp",
+        chunks_prompts=False,
+        hold_steps=50,
+        limits=(Limits(8192, 2048),),
+        graph_sizes=(1, 2, 4, *range(8, 128, 8), *range(128, 513, 64)),  # with enable_padding
         exchanges=("trtllm_alltoall", "moe_a2a"),
         default_exchange="trtllm_alltoall",
         omissions=Omissions(convolved_values=True),

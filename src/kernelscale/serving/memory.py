@@ -13,7 +13,7 @@ from kernelscale.errors import KernelscaleError
 from kernelscale.kernels.base import Number
 from kernelscale.serving.architecture import Model
 from kernelscale.serving.config_keys import MAX_VALUE
-from kernelscale.serving.frameworks import Framework
+from kernelscale.serving.frameworks import FRAMEWORKS, Framework
 from kernelscale.serving.layers import LatentAttention, Layer, MoE
 from kernelscale.serving.precision import Dtypes
 from kernelscale.serving.step import Split
@@ -117,8 +117,8 @@ class Memory:
                 values = values + _LATENT_CONTEXT_TOKENS * expanded
             widest = np.maximum(widest, values)
         step = 2 * (widest + _RESIDUAL_COPIES * tokens * hidden)
-        # vLLM's default limit on running requests. Every GPU gathers the whole vocabulary.
-        sequences = 1024 if self.device.total_gib >= 70 and self.device.name != "a100_sxm" else 256
+        # The logs behind this term are vLLM's. Every GPU gathers the whole vocabulary.
+        sequences = FRAMEWORKS["vllm"].limits_on(self.device).max_running
         logits = min(sequences, tokens) * self.model.vocabulary
         sampling = 2 * tokens * hidden + self.overheads.logit_bytes * logits
         return (2 * workspace + np.maximum(step, sampling)) / GIB

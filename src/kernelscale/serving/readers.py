@@ -33,7 +33,11 @@ def _head_sizes(c: Config, path: str = "self_attn") -> dict[str, Any]:
 
 
 def _full_attention(c: Config, **others: Any) -> Attention:
-    return replace(Attention(**_head_sizes(c), has_qk_norm=bool(c.get("use_qk_norm"))), **others)
+    norm = {
+        "has_qk_norm": bool(c.get("use_qk_norm")),
+        "is_norm_across_heads": c.get("qk_norm_type") == "per_layer",
+    }
+    return replace(Attention(**_head_sizes(c), **norm), **others)
 
 
 def _is_of_type(c: Config, block: int, name: str, by_rule: bool) -> bool:

@@ -14,10 +14,10 @@ from kernelscale.errors import KernelscaleError, warn
 from kernelscale.files import PathLike, read_bytes
 from kernelscale.serving.result_files import read_results
 from kernelscale.tables.cells import decimal_marks
-from kernelscale.tables.columns import _numbers, type_columns
+from kernelscale.tables.columns import read_numbers, type_columns
 from kernelscale.tables.names import Names, name_key
 from kernelscale.tables.sheet import Sheet, quoted
-from kernelscale.tables.sources import LIMITS, Source, _decoded, parts, read_cells
+from kernelscale.tables.sources import LIMITS, Source, decoded, parts, read_cells
 
 TIMES = ["measured_ttft_ms", "measured_tpot_ms"]
 NUMBERS = ["isl", "osl", "length_spread", "batch", "rate", "requests", "prefix_tokens", *TIMES]
@@ -35,6 +35,7 @@ ALIASES = {
 SETTINGS = [
     "gpu", "framework", "dtype", "tp", "ep", "dp", "workers", "prefill_workers", "prefill_tp", "prefill_ep",
     "prefill_dp", "max_running", "chunk_tokens", "gpu_memory_utilization", "draft_tokens", "accepted_tokens",
+    "hold_steps", "stream_tokens", "kv_dtype", "moe_dtype",
 ]  # fmt: skip
 SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet", ".csv.gz")  # those read in a folder
 
@@ -113,7 +114,7 @@ def _read_file(path: PathLike) -> Sheet:
     sheet = Sheet(os.fspath(path), _RunNames())
     data = read_bytes(path, LIMITS["MB"] * 10**6, "a file of runs, which needs no per-request details")
     if sheet.name.endswith((".json", ".jsonl")) or _JSON_START.match(data):
-        read_results(sheet, _decoded(sheet, data))
+        read_results(sheet, decoded(sheet, data))
         sheet.is_typed = True
         return _standardised(sheet) if len(sheet.frame) else sheet
     with TemporaryDirectory() as folder:  # a pipe can be read only once
@@ -129,7 +130,7 @@ def _standardised(sheet: Sheet) -> Sheet:
     frame = sheet.frame
     marks = decimal_marks({cell for cell in frame[NUMBERS].to_numpy().flat if isinstance(cell, str)})
     for name in NUMBERS:
-        frame[name] = _numbers(sheet, name, marks)
+        frame[name] = read_numbers(sheet, name, marks)
     if not sheet.is_typed:
         type_columns(sheet, families=(), latencies=())
     for name in ("source", "model", "arrivals"):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelscale.kernels.base import Number
 from kernelscale.serving.architecture import Model
 from kernelscale.serving.layers import MLP, Deployment, DraftInput, Layer, MoE
 from kernelscale.serving.step import ELEMENTWISE, Call, Split, Step
@@ -24,7 +25,7 @@ def draft_layers(model: Model) -> list[tuple[int, Layer]]:
     return [(1, layer) for layer in (DraftInput(hidden=model.hidden), *mixers[-1:], *feedforward[-1:], head)]
 
 
-def step_calls(layers: Iterable[tuple[int, Layer]], step: Step, on: Deployment) -> list[Call]:
+def step_calls(layers: Iterable[tuple[Number, Layer]], step: Step, on: Deployment) -> list[Call]:
     """Every call that some (count, layer) make in a step. Equal calls of different layers are one."""
     calls: dict[Any, Call] = {}
     kernels, values = 0, 0

@@ -201,3 +201,20 @@ def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:
 def _as_shape(kind: Family, shape: dict[str, Any]) -> Shape:
     numbers = {column: 1.0 * value for column, value in shape.items() if not isinstance(value, str)}
     return Shape(**dict.fromkeys(kind.labels, WIDE) | dict(kind.settings) | shape | numbers)
+
+
+def one_step(timed: list[Timed], step: int) -> list[Timed]:
+    """The calls that one of many steps makes, with single numbers in place of arrays."""
+
+    def single(value: Any) -> Any:
+        return value[step] if np.ndim(value) else value
+
+    return [
+        Timed(
+            call._replace(calls=single(call.calls), shape={c: single(v) for c, v in call.shape.items()}),
+            source,
+            *map(single, numbers),
+        )
+        for call, source, *numbers in timed
+        if numbers[-1][step]
+    ]

@@ -37,7 +37,7 @@ def type_columns(sheet: Sheet, families: Collection[Family], latencies: Collecti
             frame[name] = _inferred(sheet, name, marks)
         # A shape column that the kernel never sees is not checked, but 12.0 in it still means 12.
         if name in sheet.names.shapes and frame[name].dtype.kind == "f":
-            values = _numbers(sheet, name, marks)
+            values = read_numbers(sheet, name, marks)
             if is_whole(values, -_LARGEST_SHAPE, _LARGEST_SHAPE).all():
                 frame[name] = values.astype(np.int64)
     for parts in {family.parts_us for family in families if latencies}:
@@ -64,7 +64,8 @@ def _each(cells: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
     return [converted[cell] for cell in cells]
 
 
-def _numbers(sheet: Sheet, name: str, marks: set[str]) -> NDArray[np.float64]:
+def read_numbers(sheet: Sheet, name: str, marks: set[str]) -> NDArray[np.float64]:
+    """A column as numbers, written with these decimal `marks`."""
     column = sheet.frame[name]
     if column.dtype.kind in "iuf":
         return column.to_numpy(dtype=float, na_value=np.nan)
@@ -97,7 +98,7 @@ def _note_reading(sheet: Sheet, name: str, mask: NDArray[np.bool_], reading: str
 
 
 def _type_shape(sheet: Sheet, name: str, least: int, marks: set[str]) -> None:
-    values = _numbers(sheet, name, marks)
+    values = read_numbers(sheet, name, marks)
     way_out = "Correct it or delete the row."
     sheet.refuse(name, values > _LARGEST_SHAPE, f"which is too large for a shape. {way_out}")
     is_valid = is_whole(values, least, _LARGEST_SHAPE)
@@ -154,9 +155,9 @@ def _use_parts(sheet: Sheet, parts_us: tuple[str, ...], marks: set[str]) -> None
     """Make `latency` from its parts, or convert it where it is as large as their sum in microseconds."""
     if not parts_us or not set(parts_us) <= set(sheet.frame.columns):
         return
-    total_us = np.sum([_numbers(sheet, name, marks) for name in parts_us], axis=0)
+    total_us = np.sum([read_numbers(sheet, name, marks) for name in parts_us], axis=0)
     if "latency" in sheet.frame:
-        latency = _numbers(sheet, "latency", marks)
+        latency = read_numbers(sheet, "latency", marks)
         is_in_us = (total_us > 0) & (latency > total_us / 10)
         sheet.frame["latency"] = np.where(is_in_us, latency / 1000, latency)
     elif LATENCY_EXPONENTS.keys().isdisjoint(sheet.frame.columns):
@@ -178,6 +179,6 @@ def _type_latency(sheet: Sheet, columns: list[str], marks: set[str]) -> None:
 
 def _milliseconds(sheet: Sheet, name: str, marks: set[str]) -> NDArray[np.float64]:
     exponent = LATENCY_EXPONENTS[name]
-    values = _numbers(sheet, name, marks)
+    values = read_numbers(sheet, name, marks)
     with np.errstate(over="ignore"):  # infinity is reported like any other
         return values * 10.0**exponent if exponent >= 0 else values / 10.0**-exponent

@@ -165,7 +165,7 @@ def _read_text(sheet: Sheet, data: bytes) -> None:
         if re.match(signature, data[:1000]):
             raise KernelscaleError(f"{sheet.name} is {what}")
     _check_size(sheet.name, rows=max(data.count(b"\n"), data.count(b"\r")) - 1)
-    text = _decoded(sheet, data)
+    text = decoded(sheet, data)
     lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|\Z)", text)
     longest = max(lines, key=len)
     _check_size(sheet.at(lines.index(longest) + 1), characters=len(longest))
@@ -176,7 +176,8 @@ def _read_text(sheet: Sheet, data: bytes) -> None:
     fill(sheet, _text_rows(sheet, lines, sheet.separator, strict=True))
 
 
-def _decoded(sheet: Sheet, data: bytes) -> str:
+def decoded(sheet: Sheet, data: bytes) -> str:
+    """A file's bytes as text."""
     from charset_normalizer import from_bytes
 
     # Its score is made for prose, and `best()` takes some UTF-8 tables for cp1252. So it only rules out.

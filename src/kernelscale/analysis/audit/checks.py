@@ -67,6 +67,12 @@ class Sweep:
             ):
                 yield from check()
 
+    def doubtful_rows(self) -> Iterator[tuple[str, int]]:
+        """Each check that doubts a single row's latency, with that row's position."""
+        for part in (*self._impossible(), *self._duplicates(), *self._outliers_and_falls()):
+            if len(part) and "position" in part:
+                yield from zip(part.check, part.position, strict=True)
+
     def noise(self) -> dict[str, float]:
         """One row of `Audit.noise`."""
         scatter = np.expm1(neighbours.scatter(self.departures))

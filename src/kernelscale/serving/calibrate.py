@@ -1,0 +1,168 @@
+"""Hold the estimates against a user's own benchmark, and fit the constants to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError, warn
+from kernelscale.kernels.base import Array
+from kernelscale.serving.calibrated import LEAST_RUNS, Calibration
+from kernelscale.serving.calibration import SERVER, TIMES, TimedRuns, fit, time_runs
+from kernelscale.serving.candidates import WORKLOAD, combinations, one_value
+from kernelscale.serving.config import ModelSource, read_model
+from kernelscale.serving.constants import Constants, allowed_range, built_in
+from kernelscale.serving.intervals import LEVEL
+from kernelscale.serving.runs import read_runs
+from kernelscale.serving.setup import open_setup
+from kernelscale.tables.sources import Source
+
+MAX_RUNS = 5000
+_FOLDS = 10
+# What a user's runs may move, each with how far one server plausibly lies from the framework's value.
+_SIZES = {
+    "step_overhead_ms": 1.0, "sequence_overhead_ms": 0.04, "request_overhead_ms": 15.0, "launch_ms": 0.1,
+    "prefill_slowdown": 0.2, "decode_slowdown": 0.15, "lag_steps": 1.0,
+}  # fmt: skip
+_TRUST = 0.02  # about the error that is left in a calibrated TPOT
+_POOR_ERROR, _POOR_RATIO = 0.15, 1.6
+_LEAST_WIDTHS = {"tpot": 0.03, "ttft": 0.1}  # repeats of one setting differ by about this much
+
+
+def calibrate_serving(runs: Source, *, model: ModelSource | None = None, **settings: Any) -> Calibration:
+    """Compare the estimates with your own runs, fit the constants, and find the error on runs left out.
+
+    The constants move from the framework's own only as far as the runs demand. With fewer than five runs,
+    nothing is fitted, and the result says how many more it needs. For example::
+
+        server = {"model": "Qwen/Qwen3-32B", "gpu": "h200_sxm", "framework": "vllm", "tp": 2}
+        mine = ks.calibrate_serving("results/", **server)
+        ks.estimate_serving(**server, rate=2, isl=4096, osl=512, calibration=mine)
+
+    Args:
+        runs: Result files of `vllm bench serve`, SGLang's `bench_serving` or GuideLLM, a folder of them, or
+            a plain table. All are of one model on one GPU and framework.
+        model: Whatever `read_model` takes; else the one that the runs name.
+        **settings: `gpu`, `framework`, and any other argument of `estimate_serving` that the runs do not
+            record, such as `tp`. One that contradicts a run is refused.
+    """
+    rows = read_runs(runs)
+    if len(rows) > MAX_RUNS:
+        raise KernelscaleError(
+            f"{len(rows):,} runs are more than {MAX_RUNS:,}. Calibrate on a sample of them."
+        )
+    model = read_model(_named_model(rows) if model is None else model)
+    given = {name: value for name, value in one_value(**settings).items() if value is not None}
+    options = {name: given.pop(name) for name in list(given) if name not in (*WORKLOAD, *SERVER)}
+    rows = _with_settings(rows.drop(columns="config", errors="ignore"), given)
+    stack = open_setup(model, _only(rows, "gpu"), _only(rows, "framework"), **options).stack
+    timed = time_runs(rows.assign(model=model.name, gpu=stack.device.name), model=model, **options)
+    if len(unfit := timed.rows[timed.rows.max_batch == 0]):
+        raise KernelscaleError(
+            f"{unfit.source.iloc[0]}: by our count not even one request fits in memory, so this is not the "
+            "server that ran. Check tp, dtype and gpu_memory_utilization."
+        )
+
+    default = built_in(stack.framework)[0]
+    table = timed.rows.assign(dtype=timed.rows.dense_dtype)[
+        ["source", "model", "gpu", "dtype", *WORKLOAD, "measured_ttft_ms", "measured_tpot_ms"]
+    ]
+    table = table.join(timed.predict(default, "default_"))
+    features = tuple(dict.fromkeys(name for names in timed.rows.features for name in names))
+    if len(table) < LEAST_RUNS:
+        table = table.assign(ttft_ms=np.nan, tpot_ms=np.nan)
+        return Calibration(stack.framework, default, None, None, features, table)
+    table = table.join(_left_out(timed, default))
+    widths = {time: _width(table, time) for time in TIMES}
+    constants = _fit(timed, default)
+    warn(*_misfit(table))
+    return Calibration(stack.framework, constants, widths["tpot"], widths["ttft"], features, table)
+
+
+def _named_model(rows: pd.DataFrame) -> str:
+    return _only(rows, "config" if "config" in rows and rows.config.notna().all() else "model")
+
+
+def _only(rows: pd.DataFrame, name: str) -> str:
+    """The one value that all runs have in a column."""
+    values = rows[name].dropna().astype(str).unique().tolist() if name in rows else []
+    argument = "model" if name == "config" else name
+    if not values:
+        raise KernelscaleError(f"The runs do not name their {argument}. Give {argument}.")
+    if len(values) > 1:
+        raise KernelscaleError(
+            f"The runs have more than one {argument}: {', '.join(values[:4])}. Calibrate each apart."
+        )
+    return str(values[0])
+
+
+def _with_settings(rows: pd.DataFrame, given: dict[str, Any]) -> pd.DataFrame:
+    """Fill in what the runs do not record, and check every argument as `estimate_serving` would."""
+    rows = rows.assign(isl=rows.isl.round(), osl=rows.osl.round(), prefix_tokens=rows.prefix_tokens.round())
+    checked = {name: WORKLOAD[name](name, value) for name, value in given.items() if name in WORKLOAD}
+    for name, value in (given | checked).items():
+        recorded = rows[name] if name in rows else pd.Series(np.nan, rows.index)
+        is_other = recorded.notna() & (recorded != value)
+        if is_other.any():
+            raise KernelscaleError(
+                f"{name}={value} contradicts {rows.source[is_other].iloc[0]}, which has "
+                f"{recorded[is_other].iloc[0]}. Leave {name} out, or give only the runs that have it."
+            )
+        rows[name] = value
+    if "arrivals" in given and rows.rate.notna().any():
+        rows["arrivals"] = rows.arrivals.where(rows.rate.notna())
+    for source, run in zip(rows.source, rows.filter(list(WORKLOAD)).to_dict("records"), strict=True):
+        try:
+            combinations(**{str(name): value for name, value in run.items() if pd.notna(value)})
+        except KernelscaleError as error:
+            raise KernelscaleError(f"{source}: {error}") from error
+    return rows
+
+
+def _fit(timed: TimedRuns, start: Constants) -> Constants:
+    """`start`, moved as far as these runs demand."""
+    first, sizes = np.array([[getattr(start, name), size] for name, size in _SIZES.items()]).T
+
+    def constants_at(moves: Array) -> Constants:
+        return start._replace(**dict(zip(_SIZES, (first + moves * sizes).tolist(), strict=True)))
+
+    least = np.array([allowed_range(name)[0] for name in _SIZES])
+    return constants_at(fit(timed, constants_at, (least - first) / sizes, _TRUST))
+
+
+def _left_out(timed: TimedRuns, start: Constants) -> pd.DataFrame:
+    """Each run's times from constants fitted to other runs. Repeats of one setting are left out together."""
+    setting = timed.rows.groupby(list(WORKLOAD), dropna=False, sort=False).ngroup().to_numpy()
+    if setting.max() == 0:
+        raise KernelscaleError("All the runs have the same settings. Add runs at other loads or lengths.")
+    folds = setting % _FOLDS
+    parts = [
+        timed.only(folds == fold).predict(_fit(timed.only(folds != fold), start)) for fold in np.unique(folds)
+    ]
+    return pd.concat(parts)
+
+
+def _width(table: pd.DataFrame, time: str) -> float | None:
+    """The width that would hold a further run's error, from those of the runs left out."""
+    from scipy.stats import t
+
+    sizes = np.log(table[f"{time}_ms"] / table[f"measured_{time}_ms"]).abs()
+    sizes = np.sort(sizes[np.isfinite(sizes)])
+    if len(sizes) < LEAST_RUNS:
+        return None
+    rank = int(np.ceil(LEVEL * (len(sizes) + 1)))
+    # With enough runs it is the conformal quantile. Fewer need the assumption that errors are normal.
+    normal = t.ppf((1 + LEVEL) / 2, len(sizes)) * np.sqrt(np.mean(sizes**2))
+    return float(max(sizes[rank - 1] if rank < len(sizes) else normal, _LEAST_WIDTHS[time]))
+
+
+def _misfit(table: pd.DataFrame) -> Iterator[str]:
+    """A warning if TPOT is so far off that a setting is probably wrong."""
+    error = (table.tpot_ms / table.measured_tpot_ms - 1).abs().median()
+    ratio = (table.default_tpot_ms / table.measured_tpot_ms).median()
+    if error > _POOR_ERROR or max(ratio, 1 / ratio) > _POOR_RATIO:
+        yield (
+            f"The built-in constants give {ratio:.2f} times the measured TPOT, and the calibrated ones are "
+            f"off by {error:.0%}. Check that the split, dtypes, prefix and drafts are those of the server."
+        )

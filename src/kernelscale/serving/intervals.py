@@ -1,0 +1,94 @@
+"""How far an estimate may be off: the errors on measured runs, and more for what no run had."""
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.kernels.base import Array, Number
+from kernelscale.serving.constants import Constants, Widths
+from kernelscale.serving.scheduler import serve
+from kernelscale.serving.setup import Setup
+from kernelscale.serving.step_times import StepTimes
+from kernelscale.serving.workers import Traffic
+
+LEVEL = 0.9
+_FEW_USERS, _MANY_USERS = 4, 512  # the batches between which nearly all measured runs lie
+# Guesses at what a feature without a measured run adds to the variance, as a share of the usual variance.
+_UNCHECKED_SHARE, _MILD_SHARE = 1.0, 0.25
+_MILD = ["Poisson arrivals", "several workers"]  # these change no kernel
+_RUN_GPUS = ("h100_sxm", "h200_sxm", "b200_sxm", "b300_sxm", "gb200", "gb300")
+_RUN_KINDS = (
+    "attention", "windowed attention", "latent attention", "sparse attention (DSA)",
+    "linear attention (GDN)", "MLP", "MoE",
+)  # fmt: skip
+
+
+def unchecked(setup: Setup, rows: pd.DataFrame) -> pd.DataFrame:
+    """For each feature that no run behind the built-in constants had, whether each candidate uses it."""
+    device = setup.stack.device
+    features = {
+        "a cached prefix": rows.prefix_tokens > 0,
+        "speculative decoding": rows.draft_tokens > 0,
+        "Poisson arrivals": rows.rate.notna() & (rows.arrivals == "poisson"),
+        "several workers": (rows.workers > 1) & (rows.prefill_workers == 0),
+        "prefill workers": rows.prefill_workers > 0,
+        "a worker on several nodes": np.maximum(rows.tp * rows.dp, rows.prefill_tp * rows.prefill_dp)
+        > device.node_gpus,
+        f"the GPU {device.name}": device.name not in _RUN_GPUS,
+        **{kind: kind not in _RUN_KINDS for kind in setup.model.kinds},
+    }
+    return pd.DataFrame(features, index=rows.index)
+
+
+def count_unchecked(features: pd.DataFrame) -> Number:
+    """What each row's features add to the variance of its errors, as a share of the usual variance."""
+    return features @ np.where(features.columns.isin(_MILD), _MILD_SHARE, _UNCHECKED_SHARE)
+
+
+def predictors(rows: pd.DataFrame) -> pd.DataFrame:
+    """The power of each factor in `Widths`. At a rate, the load widens an interval by `interval_ends`."""
+    users = rows.batch.fillna(1).astype(float)
+    return pd.DataFrame(
+        {
+            "experts": rows.has_experts,
+            "crowd": np.log2(users.clip(_FEW_USERS, _MANY_USERS) / _FEW_USERS),
+            "lockstep": (users > 1) & rows.requests.notna() & (rows.length_spread == 0),
+        },
+        dtype=float,
+    )
+
+
+def widths_of(rows: pd.DataFrame, usual: Widths, own: Widths | None = None) -> Number:
+    """The widths in TPOT and in TTFT of rows with `has_experts`, and the count of their `unchecked` features.
+
+    A calibration has its `own` widths, but what its runs did not check is as uncertain as `usual`.
+    """
+
+    experts, crowd, lockstep = predictors(rows).to_numpy().T
+
+    def of(widths: Widths) -> Array:
+        tpot = widths.tpot * widths.tpot_experts**experts * widths.tpot_crowd**crowd
+        ttft = widths.ttft * widths.ttft_experts**experts * widths.ttft_crowd**crowd
+        return np.array([tpot, ttft * widths.ttft_lockstep**lockstep])
+
+    return np.sqrt(of(own or usual) ** 2 + rows.unchecked.to_numpy() * of(usual) ** 2)
+
+
+def interval_ends(
+    times: StepTimes, traffic: Traffic, constants: Constants, tpot_width: Number, ttft_width: Number
+) -> dict[str, Array]:
+    """The `_low_ms` and `_high_ms` of TTFT and TPOT.
+
+    A slower server is also a busier one at the same rate, so near its limit the interval opens upwards.
+    """
+    ttft_ms = serve(times, traffic, constants).ttft_ms
+    ends = {}
+    for end, sign in (("low", -1), ("high", 1)):
+        slowness = np.exp(sign * tpot_width)
+        loaded = serve(times, traffic._replace(rate=traffic.rate * slowness), constants)
+        ends[f"tpot_{end}_ms"] = loaded.tpot_ms * slowness
+        with np.errstate(invalid="ignore", divide="ignore"):  # an overload's TTFT is infinite
+            by_load = np.log(loaded.ttft_ms / ttft_ms)
+            finite_ms = ttft_ms * np.exp(sign * np.hypot(by_load, ttft_width))
+        overloaded_ms = loaded.ttft_ms * np.exp(sign * ttft_width)
+        ends[f"ttft_{end}_ms"] = np.where(np.isinf(ttft_ms), overloaded_ms, finite_ms)
+    return ends

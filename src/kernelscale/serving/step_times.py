@@ -1,0 +1,113 @@
+"""The times of the steps that a scheduler can make, as a few curves for each candidate."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from kernelscale.kernels.base import Array, Number
+from kernelscale.serving.constants import Constants
+
+_STREAMING_SHARE = 0.5  # a guess: of the host's work for a request, what goes to sending and not scheduling
+Rows = TypeVar("Rows", bound=tuple[Any, ...])
+
+
+class Curve(NamedTuple):
+    """Straight lines between points, with a row of `x` and `y` for each candidate. It is flat outside."""
+
+    x: Array
+    y: Array
+
+    def __call__(self, at: Number) -> Array:
+        """Each candidate's value.
+
+        >>> Curve(np.array([[1.0, 2, 4]]), np.array([[10.0, 12, 20]]))(3).tolist()
+        [16.0]
+        """
+        widths = np.maximum(np.diff(self.x), 1e-9)
+        passed = np.clip((np.reshape(at, (-1, 1)) - self.x[:, :-1]) / widths, 0, 1)
+        return np.asarray(self.y[:, 0] + (passed * np.diff(self.y)).sum(axis=1))
+
+
+class StepTimes(NamedTuple):
+    """One worker's steps and limits. A prompt is cut into equal chunks that fit in a step.
+
+    Attributes:
+        decode: The kernel time of a step that only decodes, by its sequences.
+        mixed: The same with one chunk beside them.
+        prefill: The kernel time of a step that only has chunks, by their number, up to a full step.
+        chunks: How many a prompt has.
+        prompt_tokens: The whole prompt's, with any cached prefix.
+        sequence_share: The part of a step's tokens that one decoding sequence takes from the prompts.
+        max_running: The most requests that the framework and the memory admit.
+        kernels: Those that one GPU runs in a step.
+        is_eager: Whether a step with prompts is launched kernel by kernel, with no graph.
+        is_separate: Whether prompts get steps of their own, and go first.
+        dp: The ranks that share the sequences, each with a host process of its own.
+        stream_tokens: Those that the server sends to a client at a time.
+        hold_steps: The most steps that a prompt waits for one on every other rank.
+        transfer_ms: Sending one prompt's cache from a prefill worker.
+    """
+
+    decode: Curve
+    mixed: Curve
+    prefill: Curve
+    chunks: Array
+    prompt_tokens: Array
+    sequence_share: Array
+    max_running: Array
+    kernels: Array
+    is_eager: Array
+    is_separate: Array
+    dp: Array
+    stream_tokens: Array
+    hold_steps: Array
+    transfer_ms: Array
+
+    def room(self, sequences: Number) -> Number:
+        """The chunks that fit in a step beside so many decoding sequences."""
+        return self.prefill.x[:, -1] * np.maximum(1 - sequences * self.sequence_share, 1e-6)
+
+    def decode_ms(self, sequences: Number, constants: Constants) -> Array:
+        """A step that only decodes, with the host's part."""
+        return self._with_host((1 + constants.decode_slowdown) * self.decode(sequences), sequences, constants)
+
+    def prompt_ms(self, chunks: Number, sequences: Number, constants: Constants) -> Array:
+        """A step with so many chunks, and so many sequences that decode beside them."""
+        # A chunk pays for reading the weights, so the sequences add less than a step of their own.
+        added_ms = np.minimum(sequences, 1) * np.maximum(self.mixed(sequences) - self.prefill.y[:, 0], 0)
+        chunks_ms = np.minimum(chunks, 1) * self.prefill(chunks)
+        kernel_ms = (1 + constants.prefill_slowdown) * chunks_ms + (1 + constants.decode_slowdown) * added_ms
+        launches_ms = np.where(self.is_eager, constants.launch_ms * self.kernels, 0)
+        return self._with_host(np.maximum(kernel_ms, launches_ms), sequences, constants)
+
+    def request_ms(self, constants: Constants) -> Array:
+        """The time before a first token that is spent in no step and no queue."""
+        tokenising_ms = constants.token_overhead_ms * self.prompt_tokens
+        return constants.request_overhead_ms + tokenising_ms + self.transfer_ms
+
+    def _with_host(self, kernel_ms: Array, sequences: Number, constants: Constants) -> Array:
+        """A host that plans ahead works while the GPU runs, so the longer of the two counts most."""
+        gpu_ms = kernel_ms + constants.kernel_gap_ms * self.kernels
+        work = 1 - _STREAMING_SHARE + _STREAMING_SHARE / self.stream_tokens
+        host_ms = constants.sequence_overhead_ms * work * sequences / self.dp
+        hidden_ms = np.minimum(constants.lag_steps, 1) * (gpu_ms + host_ms - np.hypot(gpu_ms, host_ms))
+        return np.asarray(constants.step_overhead_ms + gpu_ms + host_ms - hidden_ms)
+
+
+def take(arrays: Rows, chosen: Array) -> Rows:
+    """Some candidates of a named tuple of arrays, such as `StepTimes`."""
+    return type(arrays)(*(take(one, chosen) if isinstance(one, Curve) else one[chosen] for one in arrays))
+
+
+def join(parts: Sequence[StepTimes]) -> StepTimes:
+    """The candidates of all parts, one after another."""
+
+    def joined(values: Sequence[Any]) -> Any:
+        if not isinstance(values[0], Curve):
+            return np.concatenate(values)
+        points = max(curve.x.shape[1] for curve in values)
+        padded = [np.pad(curve, [(0, 0), (0, 0), (0, points - curve.x.shape[1])], "edge") for curve in values]
+        return Curve(*np.concatenate(padded, axis=1))
+
+    return StepTimes(*map(joined, zip(*parts, strict=True)))
