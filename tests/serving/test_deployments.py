@@ -195,7 +195,8 @@ def test_every_answer_is_finite_and_inside_its_interval():
     rows = pd.concat(
         ks.sweep_serving(**QWEN, **lists, **load) for load in ({"batch": [1, 300]}, {"rate": [0.1, 50]})
     )
-    assert (rows[RESULTS] > 0).all(axis=None)
-    assert np.isfinite(rows[RESULTS]).all(axis=None)
+    numbers = rows[RESULTS].assign(max_rate=rows.max_rate.where(rows.batch.isna(), 1))
+    assert (numbers > 0).all(axis=None)
+    assert np.isfinite(numbers).all(axis=None)
     for time in ("ttft", "tpot"):
         assert rows[f"{time}_ms"].between(rows[f"{time}_low_ms"], rows[f"{time}_high_ms"]).all()

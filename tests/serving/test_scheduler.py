@@ -149,9 +149,14 @@ def test_users_past_the_limit_only_queue():
 
 def test_an_overload_has_the_tpot_of_a_full_server_and_a_growing_queue():
     full = one(batch=512)
-    steady, short, long = (one(rate=2 * full.max_rate, requests=count) for count in (np.inf, 1e4, 2e4))
+    steady, short, long = (one(rate=2 * full.requests_per_s, requests=count) for count in (np.inf, 1e4, 2e4))
     assert steady.ttft_ms == np.inf
-    assert (steady.tpot_ms, steady.requests_per_s) == pytest.approx((full.tpot_ms, full.max_rate), rel=0.05)
+    assert steady.running <= 256.001
+    assert steady.max_rate == short.max_rate == one(rate=1, arrivals="even").max_rate
+    assert np.isnan(full.max_rate)
+    assert (steady.tpot_ms, steady.requests_per_s) == pytest.approx(
+        (full.tpot_ms, full.requests_per_s), rel=0.05
+    )
     assert long.ttft_ms == pytest.approx(2 * short.ttft_ms, rel=0.01)
 
 

@@ -41,7 +41,7 @@ class Serving:
         operations: `prefill_ms` and `decode_step_ms` by operation, each with its `basis` and `table`. The
             basis "analytic" marks a term from the GPU's peak rates, which no table backs.
         analytic_share: The share of the server's kernel time, under this load, that rests on such terms.
-        requests_per_s: Those that finish. `max_rate` is the most that could, with no limit on latency.
+        requests_per_s: Those that finish. With a `rate`, `max_rate` is the most that could, at any latency.
         running: The requests that are decoding at once, on average.
     """
 
@@ -69,11 +69,12 @@ class Serving:
     running: float = math.nan
 
     def __str__(self) -> str:
+        most = "" if math.isnan(self.max_rate) else f", of at most {self.max_rate:,.2f}"
         times = [
             _with_interval("TTFT", self.ttft_ms, self.ttft_low_ms, self.ttft_high_ms, ",.0f"),
             _with_interval("TPOT", self.tpot_ms, self.tpot_low_ms, self.tpot_high_ms, ",.1f"),
             f"{self.tokens_per_s_per_gpu:,.0f} output tokens per second per GPU",
-            f"{self.requests_per_s:,.2f} requests a second, of at most {self.max_rate:,.2f}",
+            f"{self.requests_per_s:,.2f} requests a second{most}",
             f"{self.analytic_share:.0%} of the kernel time rests on analytic terms, which no table backs",
         ]
         memory = f"{self.weights_gib:.1f} GiB of weights and {self.cache_gib:.1f} of cache on each GPU"

@@ -110,6 +110,11 @@ def _on_traffic(setup: Setup, row: Any) -> Iterator[str]:
         yield f"isl + osl is {tokens:,}, past the {setup.model.max_tokens:,} positions in the config."
     if row.osl == 1:
         yield "An output of one token has no TPOT."
+    if row.requests > row.batch > 1 and not row.length_spread:
+        yield (
+            "With equal lengths, users who start together stay together, and wait for each other's prompts. "
+            "A length_spread lets them drift apart, as they have in a steady state."
+        )
     if row.batch > row.workers * row.max_running:
         yield (
             f"A worker runs at most {row.max_running:,} requests at once, and the others queue. "

@@ -1,6 +1,7 @@
 """From the times of single steps to what clients measure: solve for the load at which the workers settle."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         requests_per_s: Those that finish.
-        max_rate: The most that could finish in a second.
+        max_rate: The most that could finish in a second. NaN for a batch, past which no step is timed.
         running: The requests that are decoding at once.
     """
 
@@ -53,7 +54,7 @@ def _serve(worker: Worker) -> Outcome:
     traffic = worker.traffic
     offered_per_ms = traffic.rate / 1000 / traffic.workers
     request_ms = worker.times.request_ms(worker.constants)
-    most_per_ms = np.minimum(worker.state(worker.most_turnover).per_ms, worker.most_prefills_per_ms)
+    most_per_ms = _capacity_per_ms(worker)
 
     def unqueued_ms(state: State) -> Number:
         """A request's life, apart from its wait."""
@@ -70,6 +71,11 @@ def _serve(worker: Worker) -> Outcome:
     # Little's law gives the wait of the users whom a full server keeps out.
     kept_out_ms = np.where(worker.is_closed, worker.users / state.per_ms - unqueued_ms(state), 0)
     wait_ms, step_ms = _with_bursts(worker, state._replace(wait_ms=np.maximum(state.wait_ms, kept_out_ms)))
+    # No more than the limit can run, however many prompts pile up behind a request.
+    most_ms = (
+        worker.times.max_running / np.minimum(offered_per_ms, most_per_ms) / np.maximum(worker.steps, TINY)
+    )
+    step_ms = np.fmin(step_ms, most_ms)
     # In an overload the queue grows evenly, so the mean request waits half as long as the last.
     excess_ms = np.maximum(1 / most_per_ms - 1 / offered_per_ms, TINY)
     backlog_ms = (traffic.requests - 1) / traffic.workers / 2 * excess_ms
@@ -85,6 +91,16 @@ def _serve(worker: Worker) -> Outcome:
         max_rate=1000 * most_per_ms * traffic.workers,
         running=per_ms * worker.steps * step_ms,
     )
+
+
+def _capacity_per_ms(worker: Worker) -> Array:
+    """The requests that a full worker finishes, however those at a rate arrive."""
+    endless = np.full_like(worker.steps, np.inf)
+    full = replace(
+        worker, traffic=worker.traffic._replace(is_even=np.zeros_like(worker.is_closed), requests=endless)
+    )
+    per_ms = np.minimum(full.state(full.most_turnover).per_ms, full.most_prefills_per_ms)
+    return np.where(worker.is_closed, np.nan, per_ms)
 
 
 def _with_bursts(worker: Worker, state: State) -> tuple[Array, Array]:
