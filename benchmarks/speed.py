@@ -109,6 +109,13 @@ def time_command() -> float:
     return best_s(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
 
 
+def time_sweep() -> float:
+    """Seconds for 1,000 serving candidates with their intervals and notes, once the tables are fitted."""
+    server = {"gpu": "h200_sxm", "framework": "vllm", "dtype": "fp8", "isl": 4096, "osl": 512}
+    loads = {"tp": [1, 2, 4, 8], "rate": np.linspace(0.05, 12.5, 250)}
+    return best_s(lambda: ks.sweep_serving("Qwen/Qwen3-32B", **server, **loads))
+
+
 def time_fit(copies: int) -> tuple[float, float]:
     """Seconds and peak gigabytes to fit and calibrate."""
     ks.fit("mla_bmm", num_heads=16)  # imports the libraries, whose fixed time would hide the growth
@@ -151,6 +158,7 @@ def main() -> None:
         rate, single_us = alone(time_ours)
         peer_rate, peer_single_us = alone(time_peer)
         command_s, (huge_s, huge_gb) = alone(time_command), alone(time_huge)
+        sweep_s = alone(time_sweep)
     (fit_s, _), (large_s, large_gb) = alone(time_fit, 1), alone(time_fit, GROWTH)
     rows = [
         (
@@ -164,6 +172,7 @@ def main() -> None:
         ),
         ("single", "One estimate", "µs", single_us, peer_single_us, None, 200),
         ("command", "The estimate command, cached", "s", command_s, None, None, 1.5),
+        ("sweep", "Sweep 1,000 serving candidates, fitted", "s", sweep_s, None, None, 2),
         ("fit", "Fit and calibrate the MoE table", "s", fit_s, None, None, 15),
         (
             "large_time",

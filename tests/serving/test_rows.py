@@ -135,4 +135,4 @@ def test_a_row_that_the_audit_flags_is_named(factor, words):
     assert not list(doubts(stack, clean, call))
     rows = clean.rows.copy()
     rows.loc[rows.eval("m == 4096 and n == 4096 and k == 4096"), "latency"] *= factor
-    assert words in " ".join(doubts(stack, clean._replace(rows=rows), call))
+    assert words in " ".join(doubts(stack, clean._replace(rows=rows, fit=lambda: None), call))
