@@ -33,6 +33,8 @@ parts:
       - file: notebooks/long_context
       - file: notebooks/expert_parallelism
       - file: notebooks/whole_model
+      - file: notebooks/serving_features
+        title: Three serving features
       - file: notebooks/serving_accuracy
   - caption: Recipes
     chapters:

@@ -6,6 +6,14 @@
 #     name: python3
 # ---
 
+# %% [markdown]
+# # From kernels to a server
+#
+# You serve Qwen3-32B in FP8 on two H200s, with prompts of 4,096 tokens and answers of 512. How many users can
+# it take? They feel two times: the *time to first token* (TTFT), and the *time per output token* (TPOT) after
+# it. We build both in three moves: a config gives kernels, kernels add up to steps, and a scheduler decides
+# who waits for which step. The sums by hand are for this example; the cells follow the parameters.
+
 # %% tags=["parameters", "needs-collection"]
 model = "Qwen/Qwen3-32B"  # a name in the collection, or the path of a config.json
 gpu = "h200_sxm"  # a GPU of the collection
@@ -15,368 +23,322 @@ kv_dtype = "auto"  # precision of the cache: bf16, fp8, or auto for what the che
 tp = 2  # GPUs that each layer is sliced over
 ep = 1  # groups of whole experts; divides tp × dp
 dp = 1  # attention groups of tp GPUs each, for a model with experts
-batch = 32  # requests in flight
+batch = 32  # users, who each ask again at once
 isl = 4096  # tokens in each prompt
 osl = 512  # tokens in each output
 limit_ms = 30.0  # the slowest acceptable time per output token
 
-# %%
+# %% tags=["show-input"]
 import numpy as np
 import pandas as pd
+import seaborn as sns
 
 import kernelscale as ks
+
+server = {"gpu": gpu, "framework": framework, "dtype": dtype, "kv_dtype": kv_dtype}
+server |= {"tp": tp, "ep": ep, "dp": dp, "isl": isl, "osl": osl}
+here = ks.estimate_serving(model, batch=batch, **server)
+print(here)
+
+# %%
 from kernelscale import plots
-from kernelscale.devices import find_device
-from kernelscale.experiments.scorecard import published
-from kernelscale.publish.phrases import against, amount, exercise, listed, times
-from kernelscale.publish.prose import (
-    code,
-    count,
-    duration,
-    number,
-    percent,
-    say,
-    show_figure,
-    show_table,
-    text,
-)
-from kernelscale.serving.calibration import MAIN, errors
-from kernelscale.serving.memory import GIB
-from kernelscale.serving.shapes import GROUPS
+from kernelscale.publish.phrases import listed, times
+from kernelscale.publish.prose import count, duration, percent, say, show_figure, text
 
-SIZES = [1, 2, 4, 8]
-POWERS = [2**power for power in range(13)]
-COLOURS = plots.palette([*GROUPS, "step overhead", "others' prompts"])
-layout = ks.read_model(model)
-server = {"gpu": gpu, "framework": framework, "dtype": dtype, "kv_dtype": kv_dtype}
-lengths = {"isl": isl, "osl": osl}
-
-
-def sweep(**changes):
-    return ks.sweep_serving(layout, **server | lengths | split | changes)
-
-
-def estimate(**changes):
-    return ks.estimate_serving(layout, **server | lengths | split | {"batch": batch} | changes)
-
-
-def split_name(row):
-    parts = [f"{key.upper()}{row[key]}" for key in ("tp", "dp", "ep") if row[key] > 1]
-    return " ".join(parts) or "TP1"
-
-
-def gib(value):
-    return f"{number(value)} GiB"
-
-
-split, moved = {"tp": tp, "ep": ep, "dp": dp}, ""
-here = estimate()
 if not here.max_batch:
-    roomy = sweep(tp=SIZES, ep=1, dp=1, batch=1).query("feasible")
-    if roomy.empty:
-        raise ks.KernelscaleError(f"{layout.name} does not fit on one node of {gpu}. {here.reason}")
-    moved = f"The model does not fit with {split_name(split)}, so we follow TP{roomy.tp.min()}."
-    split = {"tp": int(roomy.tp.min()), "ep": 1, "dp": 1}
-    here = estimate()
-settings, name = here.settings, text(layout.name)
-device = find_device(settings["gpu"])
-gpus = f"{settings['gpus']} × {device.name.removesuffix('_sxm').replace('_', ' ').upper()}"
-running, overhead_ms = min(batch, here.max_batch), settings["step_overhead_ms"]
+    wider = ks.sweep_serving(model, batch=1, **server | {"tp": [1, 2, 4, 8], "ep": 1, "dp": 1})
+    if not wider.feasible.any():
+        raise ks.KernelscaleError(f"{model} does not fit on one node of {gpu}. {here.reason}")
+    server |= {"tp": int(wider.tp[wider.feasible].min()), "ep": 1, "dp": 1}
+    here = ks.estimate_serving(model, batch=batch, **server)
+    say(f"So the rest of the chapter follows TP{server['tp']}.")
+settings = here.settings
+most = min(here.max_batch, settings["max_running"])
 
-# Time never falls much as the batch grows, so every batch up to the largest that fits is worth a look.
-curve = sweep(batch=np.unique(np.linspace(1, here.max_batch, 1000).astype(int))).set_index("batch")
-curve["decode_only_ms"] = curve.decode_step_ms + overhead_ms
-
-
-def largest(column):
-    return max(curve.index[curve[column] <= limit_ms], default=0)
-
+# %% [markdown]
+# ## What does one GPU hold?
+#
+# Qwen3-32B's `config.json` lists 64 blocks, 5,120 wide. A block has 94 million weights for attention and
+# 3 × 5,120 × 25,600 = 393 million in its MLP. That makes 31.2 billion of one byte each, and the embedding and
+# the output head add 3.1 GB. *Tensor parallelism* (TP) slices every matrix over the two GPUs: 16 GiB on each.
+#
+# Each token also leaves a key and a value in the *KV cache*: 2 × 64 blocks × 8 heads × 128 numbers × 2 bytes
+# = 256 KiB, half of it on each GPU. So a request of 4,608 tokens ends at 0.56 GiB a GPU.
 
 # %%
-limit = f"{limit_ms:g} ms"
-title = f"{name} on {gpus} serves about {count(largest('tpot_ms'), 'request')} at {limit} a token"
 say(f"""
-    # {title if largest("tpot_ms") else f"{name} on {gpus} cannot reach {limit} a token"}
-
-    You serve {name} on {gpus}. Prompts have {count(isl, "token")} and answers {count(osl)}. How many requests
-    can be in flight before a user waits more than {limit} for each token?
-
-    The other chapters time one kernel. This one adds kernels up, which is only sound if all were measured on
-    one *stack*: the same GPU, framework and version. Ours is {code(settings["framework"])}
-    {text(settings["version"])}, with weights in {code(settings["dtype"])} and the KV cache in
-    {code(settings["kv_dtype"])}. {moved}
-
-    Two times matter to a user: the *time to first token* (TTFT), and the *time per output token* (TPOT) after
-    it. Here are both, for {count(batch, "request")} in flight.
+    After [the framework's reserves](../book/reference/serving.md#memory), a GPU has {here.usable_gib:.0f}
+    GiB. The weights of {text(settings["model"])} take {here.weights_gib:.0f}, which leaves room for
+    **{count(here.max_batch, "request")}**.
 """)
+
+# %% [markdown]
+# ## How long is a step?
+#
+# A *prefill* reads a prompt, and arithmetic bounds it. Two FLOPs for each weight and token are
+# 2 × 31.2 billion × 4,096 = 256 TFLOP, or 65 ms at two H200s' peak. A *decode step* makes one token for each
+# running request, and memory bounds it. With 32 of them halfway through, a GPU reads 16 GB of weights and
+# 18 GB of cache, which takes 7 ms at 4.8 TB/s.
+#
+# No kernel runs at the peak. So we work out each kernel's shape on one GPU, and ask its estimator. All come
+# from one *stack*, the same GPU, framework and version, or their sum would mean nothing.
 
 # %% tags=["show-input"]
-server = {"gpu": gpu, "framework": framework, "dtype": dtype, "kv_dtype": kv_dtype}
-lengths = {"isl": isl, "osl": osl}
-print(ks.estimate_serving(model, batch=batch, **server, **lengths, **split))
+steps_ms = here.operations.pivot_table("total_ms", "group", "phase", "sum", sort=False)
+steps_ms.round(1)
 
 # %%
-active = f", of which a token uses {layout.active_parameters / 1e9:.1f}" * bool(layout.moe_layers)
-for_experts = bool(layout.moe_layers) * (
-    "*Expert parallelism* (EP) deals whole experts out, and *data parallelism* (DP) lets groups of GPUs run "
-    "attention for their own requests."
-)
-request_gib = here.cache_gib / -(-batch // split["dp"])
 say(f"""
-    The rest of the chapter shows where those numbers come from.
-
-    ## What does one GPU hold?
-
-    The model's `config.json` lists {listed(f"{n} {kind} layers" for kind, n in layout.kinds.items())}, all
-    {count(layout.hidden)} wide. That makes {layout.parameters / 1e9:.1f} billion weights{active}.
-
-    *Tensor parallelism* (TP) gives each GPU a slice of every matrix. {for_experts} With {split_name(split)},
-    a GPU holds {gib(here.weights_gib)} of weights.
-
-    Each request also keeps a *KV cache* of its past tokens, which grows to {gib(request_gib)} on a GPU by
-    its last token. The framework takes only a share of the GPU, and activations and buffers come out of that
-    first. This leaves {gib(here.usable_gib)} for weights and caches, so **memory has room for
-    {count(here.max_batch, "request")}**. [The reference](../book/reference/serving.md#memory) has each
-    framework's rule.
-
-    ## How long is one decode step?
-""")
-operations = here.operations.set_index("phase")
-decode, prefill = operations.loc["decode"], operations.loc["prefill"]
-read_gib = here.weights_gib + request_gib * -(-running // split["dp"])
-ideal_ms = read_gib * GIB / (device.memory_tb_per_s * 1e9)
-say(f"""
-    A decode step makes one token for every running request. By hand: it reads each weight and each cache at
-    most once, which for {count(running, "request")} is {amount(read_gib * GIB, "B")}. At
-    {device.memory_tb_per_s:g} TB/s that takes {duration(ideal_ms)}.
-    {"A small batch needs less, since it leaves experts unread." * bool(layout.moe_layers)}
-
-    Now from the tables. The config and the split give each kernel's shape on one GPU, and the kernel's
-    estimator gives its time.
+    The kernels add up to **{duration(here.prefill_ms)}** for a prompt and **{duration(here.decode_step_ms)}**
+    for a decode step. No table backs {percent(here.analytic_share)} of the server's kernel time.
 """)
 
+# %% [markdown]
+# A server adds gaps between kernels and work on the host, and its prompts run slower than in the tables.
+# [A few constants](../book/reference/serving.md#constants) stand for these. A lone user waits for nobody, so
+# that user's times give us whole steps. A prompt that shares a step with decoding reads the weights for both.
 
-def sizes(shape):
-    if "m" in shape:
-        return f"{shape['m']:,} × {shape['k']:,} × {shape['n']:,}"
-    if "step" in shape:
-        return f"{shape['batch_size']:,} × {shape['step']:,} tokens, {count(shape['num_heads'], 'head')}"
-    if "message_size" in shape:
-        return amount(2 * shape["message_size"], "B")
-    if "bytes" in shape:
-        return amount(shape["bytes"], "B")
-    return count(
-        next(shape[key] for key in ("num_tokens", "num_token", "batch_size") if key in shape), "token"
-    )
+# %% tags=["show-input"]
+batches = np.arange(1, most + 1)
+users = ks.sweep_serving(model, batch=batches, **server).set_index("batch")
+lone = users.loc[1]
+request_ms = settings["request_overhead_ms"] + isl * settings["token_overhead_ms"]
+prompt_ms = lone.ttft_ms - request_ms
+users["step_ms"] = users.decode_step_ms + lone.tpot_ms - lone.decode_step_ms
 
 
-shown = decode.assign(shape=decode["shape"].map(sizes))
-shown = shown[["operation", "shape", "calls", "latency_ms", "total_ms", "basis"]].reset_index(drop=True)
-show_table(
-    shown.set_axis(["Operation", "Size", "Calls", "Each", "Total", "Basis"], axis=1),
-    f"One decode step of {count(running, 'request')}, halfway through the output. Matrix products are "
-    "tokens × inputs × outputs. QKV makes the queries, keys and values, and the output head scores every "
-    "possible next token. Those scores are the logits.",
-    formats={"Each": duration, "Total": duration},
-)
-shares = decode.groupby("basis").total_ms.sum() / here.decode_step_ms
-top = decode.nlargest(1, "total_ms").iloc[0]
-say(f"""
-    The kernels add up to **{duration(here.decode_step_ms)}**, {times(here.decode_step_ms / ideal_ms)} the
-    hand estimate. The largest is {top.operation}, at {percent(top.total_ms / here.decode_step_ms)}.
+def step_ms(sequences, prompt_tokens):
+    added_ms = np.interp(sequences, users.index, users.step_ms) - lone.tpot_ms
+    return max(prompt_ms * prompt_tokens / isl, lone.tpot_ms) + added_ms
 
-    Read the last column too. *Transferred* rows, whose widths the table lacks, make up
-    {percent(shares.get("transferred", 0))} of the step. *Analytic* rows have no table at all: they count
-    launches and bytes at the GPU's peak rate, and make up {percent(shares.get("analytic", 0))}.
 
-    A table times a kernel alone, so a few rules bridge the gap to a server. Where several kernels were
-    measured for one job, we take the fastest. Gathers come from the same GPU's table for NCCL, NVIDIA's
-    library of [collectives](collectives.ipynb).
-    {" ".join(map(text, here.notes))}
-""")
+# %% [markdown]
+# ## Why is a token slower than a step?
+#
+# A server plans every step afresh, so requests join and leave a running batch. vLLM and TensorRT-LLM *mix*
+# new prompts into the step that decodes, up to a budget of tokens. SGLang gives them *separate* steps, which
+# go first. `replay` plays either rule, request by request. Here four users want 40 tokens or so.
 
-# %%
-stall_ms = abs(round(here.tpot_ms - here.decode_step_ms - overhead_ms, 9))
-heaviest = prefill.groupby("group").total_ms.sum().sort_values(ascending=False) / here.prefill_ms
-say(f"""
-    ## Why is a token slower than a step?
+# %% tags=["show-input"]
+from kernelscale.experiments.replay import replay
 
-    Because the GPUs also read prompts, which is called *prefill*. One prompt takes
-    {duration(here.prefill_ms)} on an idle server:
-    {listed(f"{percent(share)} in {group}" for group, share in heaviest.head(3).items())}.
-
-    While you receive your {count(osl, "token")}, each of the other {count(running - 1, "request")} ends and
-    is replaced, and you wait while its prompt is read. By hand, that is {count(running - 1)} ×
-    {duration(here.prefill_ms)} / {count(osl)} = {duration((running - 1) * here.prefill_ms / osl)} a token.
-    The estimate has {duration(stall_ms)}. It allows for prompts that share a step with other work, and for
-    some that are read before your first token.
-
-    Last, a server spends time outside the kernels that we count. For this framework, measured runs put that
-    at {duration(overhead_ms)} a step. So TPOT is {duration(here.decode_step_ms)} + {duration(stall_ms)} +
-    {duration(overhead_ms)} ≈ **{duration(here.tpot_ms)}**.
-
-    ## Where does the time go as the batch grows?
-""")
-parts = {}
-for size in [size for size in POWERS if size < here.max_batch] + [here.max_batch]:
-    one = estimate(batch=size)
-    parts[size] = one.operations.query("phase == 'decode'").groupby("group", sort=False).total_ms.sum()
-    parts[size]["step overhead"] = overhead_ms
-    parts[size]["others' prompts"] = one.tpot_ms - one.decode_step_ms - overhead_ms
-parts = pd.DataFrame(parts).T.clip(lower=0)
-fractions = parts.div(parts.sum(axis=1), axis=0)
-left, right = plots.figure(2, height=3.6)
-for ax, values in ((left, parts), (right, 100 * fractions)):
-    ax.stackplot(
-        values.index, values.T, labels=values.columns, colors=[COLOURS[c] for c in values], linewidth=0
-    )
-    ax.set_xlabel("Requests in flight")
-    ax.margins(x=0)
-left.axhline(limit_ms, color="black", linestyle="--", linewidth=0.8)
-left.set_ylabel("Time per output token (ms)")
-plots.log_axes(right, y=None).set(ylabel="Share of the time (%)", ylim=(0, 100))
-left.figure.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=4)
-show_figure(
-    left,
-    "Estimated TPOT by operation, up to the largest batch that fits: in milliseconds, with the limit dashed "
-    "(left), and as shares, with the requests on a log axis (right).",
-    "Two stacked area plots of time per token against requests in flight, with a band for each operation.",
-)
-first, last = fractions.iloc[0], fractions.iloc[-1]
-say(f"""
-    With one request, the largest band is {first.idxmax()}, at {percent(first.max())}. With
-    {count(here.max_batch)}, it is {last.idxmax()}, at {percent(last.max())}. Requests share the weights,
-    so batching makes those cheap. But each brings its own cache and its own prompt, and the bands for those
-    grow in step with the batch.
-""")
-
-# %%
-say(f"## What is the largest batch under {limit}?")
-cases = {
-    "Decode steps alone, with prompts read on other GPUs": "decode_only_ms",
-    "With prompts read on these GPUs": "tpot_ms",
-    "The same, if TPOT is at the high end of its interval": "tpot_high_ms",
-    "The same, at the low end": "tpot_low_ms",
+rules = {"isl": isl, "chunk_tokens": settings["chunk_tokens"], "max_running": most}
+rules |= {"request_ms": request_ms, "length_spread": 0.5}
+ORDERS = {"Mixed": False, "Separate": True}
+plays = {
+    order: replay(step_ms, batch=4, requests=9, osl=40, is_separate=separate, **rules)
+    for order, separate in ORDERS.items()
 }
-answers = pd.DataFrame({"Case": list(cases), "Largest batch": [largest(column) for column in cases.values()]})
-answers["Limited by"] = np.where(answers["Largest batch"] == here.max_batch, "memory", "time")
-show_table(answers, f"{name}, {split_name(split)}, prompts of {count(isl, 'token')}.")
-runs = published("serving")
-runs = runs[(runs["sample"] == MAIN) & (runs.framework == settings["framework"])]
-missed = errors(runs).median()
-say(f"""
-    Decode steps alone would allow {count(largest("decode_only_ms"), "request")}. A server that also reads its
-    prompts allows **{count(largest("tpot_ms"))}**.
-
-    How sure is that? Against {count(len(runs), "measured run")} of this framework, the median error is
-    {percent(missed.tpot)} for TPOT and {percent(missed.ttft)} for TTFT, with each model left out of the
-    calibration in turn. The 90% interval comes from those errors, and it puts the answer between
-    {count(largest("tpot_high_ms"))} and {count(largest("tpot_low_ms"))}. Use the estimate to choose what to
-    benchmark. [The next chapter](serving_accuracy.ipynb) shows where it misses.
-
-    ## Which split serves the most?
-
-    More GPUs make a step shorter, but they must talk to each other, and each has less work to hide its
-    overheads behind. A sweep tries every combination, and keeps the impossible ones with their reason.
-""")
-
-# %% tags=["show-input"]
-batches = np.unique(np.geomspace(1, 4096, 100).astype(int))
-splits = {"tp": [1, 2, 4, 8], "ep": [1, 2, 4, 8], "dp": [1, 2, 4, 8]}
-options = server | lengths | splits
-candidates = ks.sweep_serving(model, batch=batches, **options)
-within = candidates.query("feasible and tpot_ms <= @limit_ms")
 
 # %%
-feasible = candidates[candidates.feasible]
-feasible = feasible.assign(split=[split_name(row) for row in feasible.to_dict("records")])
-best = (
-    feasible.loc[within.index].sort_values("tokens_per_s_per_gpu", ascending=False).drop_duplicates("split")
-)
-frontier = feasible.sort_values("tpot_ms")
-frontier = frontier[frontier.tokens_per_s_per_gpu == frontier.tokens_per_s_per_gpu.cummax()]
-named = plots.palette(frontier.split.value_counts().index[:6].union([split_name(split)]))
-if feasible.split.nunique() <= 6:
-    named = plots.palette(feasible.split)
-ax = plots.figure()
-for label, rows in feasible.groupby("split"):
-    style = {"color": named[label], "label": label} if label in named else {"color": "#D0D0D0", "zorder": 1}
-    ax.plot(rows.tpot_ms, rows.tokens_per_s_per_gpu, **style)
-ax.plot(frontier.tpot_ms, frontier.tokens_per_s_per_gpu, ".", color="black", markersize=3, label="Frontier")
-ax.axvline(limit_ms, color="black", linestyle="--", linewidth=0.8)
-plots.legend(plots.log_axes(ax, "time", None)).set(
-    xlabel="Time per output token", ylabel="Output tokens per second per GPU", ylim=(0, None)
-)
+axes = plots.figure(rows=2, height=3.4, sharex=True, sharey=True)
+for ax, (order, play) in zip(axes, plays.items(), strict=True):
+    for has_prompts, label, bound in ((False, "Only decodes", "memory"), (True, "Reads prompts", "compute")):
+        some = play.steps[(play.steps.prompt_tokens > 0) == has_prompts]
+        style = {"align": "edge", "color": plots.colour(bound), "linewidth": 0.3, "label": label}
+        ax.bar(some.start_ms, some.sequences.clip(lower=0.15), some.step_ms, **style)
+    ax.set(title=order, ylabel="Tokens out", yticks=range(5))
+ax.set_xlabel("Time (ms)")
+ax.figure.legend(*ax.get_legend_handles_labels(), loc="outside upper right", ncols=2)
 show_figure(
     ax,
-    "Each line is one split, from one request to the most that fit. Dots mark the frontier: candidates that "
-    "no other beats on both axes."
-    + " Grey lines are other splits."
-    * (len(named) < feasible.split.nunique()),
-    "Throughput per GPU against time per token, with a line for each split and the limit dashed.",
+    "Each bar is a step: as wide as its time, and as high as the requests that it decodes. A sliver is none.",
+    "Two timelines in which runs of narrow decode steps alternate with wide steps that read prompts.",
 )
-quickest, cheapest = frontier.iloc[0], frontier.iloc[-1]
-say(f"""
-    Up and to the left is better. Teeth in a line follow steps in the kernels' timings, which we put down to a
-    batch spilling into another tile.
 
-    The quickest token, {duration(quickest.tpot_ms)}, comes from
-    {quickest.split}. The most tokens, {count(cheapest.tokens_per_s_per_gpu)} a second per GPU, come from
-    {cheapest.split}, at {duration(cheapest.tpot_ms)} each. Of {count(len(candidates), "candidate")},
-    {count(candidates.max_batch.isna().sum())} are splits that this model or one node does not allow, and
-    {count((candidates.batch > candidates.max_batch).sum())} run out of memory.
-""")
-if len(best):
-    columns = {
-        "split": "Split", "gpus": "GPUs", "batch": "Batch", "ttft_ms": "TTFT", "tpot_ms": "TPOT",
-        "tokens_per_s_per_gpu": "Tokens/s per GPU",
-    }  # fmt: skip
-    show_table(
-        best[list(columns)].head(6).rename(columns=columns),
-        f"The best swept batch under {limit}, for the leading splits.",
-        formats={"TTFT": duration, "TPOT": duration, "Tokens/s per GPU": count},
-    )
-if len(best) > 1:
-    lead = best.tokens_per_s_per_gpu.iloc[0] / best.tokens_per_s_per_gpu.iloc[1] - 1
-    verdict = "within" if lead < missed.tpot else "more than"
-    say(f"""
-        **{best.split.iloc[0]}** leads {best.split.iloc[1]} by {percent(lead)}, which is {verdict} our median
-        error in TPOT.
-    """)
+# %% [markdown]
+# Under either rule, everybody waits while a prompt is read. During your answer, each of the other users
+# finishes and sends one new prompt. Spread those over the OSL tokens of your output:
+#
+# $$\text{TPOT} \approx \text{step} + \frac{(\text{users} - 1) \times \text{prompt}}{\text{OSL}}$$
+#
+# In the example, 31 prompts over 512 tokens add a sixteenth of a prompt's time to every token.
+
+# %% tags=["show-input"]
+users["by_hand_ms"] = users.step_ms + (users.index - 1) * prompt_ms / osl
+shown = users.loc[users.index.isin([1, 8, 32, 128, most])]
+shown[["step_ms", "by_hand_ms", "tpot_ms"]].round(1)
 
 # %%
-by_hand_ms = curve.decode_only_ms + (curve.index - 1) * here.prefill_ms / osl
+running = min(batch, most)
+allowed = max(users.index[users.tpot_ms <= limit_ms], default=0)
+share = max(1 - step_ms(running, 0) / here.tpot_ms, 0)
 say(f"""
-    ## What to remember
-
-    **TPOT ≈ one decode step + (batch − 1) × one prefill / output length.** For this model and split, that
-    stays within {percent((by_hand_ms / curve.tpot_ms - 1).abs().max())} of the full estimate from 1 to
-    {count(here.max_batch, "request")}, with the step's overhead included.
-
-    It describes a steady load of equal requests on one node. Prefix caching, speculative decoding and
-    pipeline parallelism are not modelled, and TPOT is a mean: a token that waits for a prompt takes far
-    longer.
+    With {count(running, "request")} running, a prompt of {duration(prompt_ms)} turns a step of
+    {duration(step_ms(running, 0))} into a TPOT of {duration(here.tpot_ms)}:
+    **{percent(share)} of the wait is other people's prompts**. A limit of {limit_ms:g} ms a token allows
+    {count(allowed, "user")}.
 """)
-longer = estimate(isl=2 * isl)
-exercise(
-    1,
-    f"Prompts double to {count(2 * isl, 'token')}. What happens to TPOT, and to the requests that fit?",
-    f"""
-    Memory now has room for {count(longer.max_batch, "request")}. A prompt takes
-    {times(longer.prefill_ms / here.prefill_ms)} as long, and a decode step
-    {times(longer.decode_step_ms / here.decode_step_ms)}. TPOT goes from {duration(here.tpot_ms)} to
-    {duration(longer.tpot_ms)}.
-    """,
+
+# %% [markdown]
+# ## Where does that stop?
+#
+# A mixed step holds only so many tokens, and gives every running request one. So TPOT cannot pass the time of
+# a full step. With a budget of 8,192 tokens, or two prompts, and answers of 32 tokens, steps are full at
+# 2 × 32 = 64 users. More users only queue, which shows in TTFT. Separate steps have no such ceiling.
+#
+# `estimate_serving` does not replay anything: it solves for the load at which the server settles, so that a
+# sweep is quick. Here it is beside replays of both rules, on answers short enough to fill the steps.
+
+# %% tags=["show-input"]
+short = max(most * isl // (3 * settings["chunk_tokens"]), 8)
+crowded = server | {"osl": short, "length_spread": 0.5, "max_running": most}
+solved = ks.sweep_serving(model, batch=batches, **crowded)
+
+
+def settled(order, size):
+    traffic = {"batch": size, "requests": 10 * size + 50, "osl": short}
+    play = replay(step_ms, is_separate=ORDERS[order], **traffic, **rules)
+    middle = play.requests[3 * size : -size]
+    return {"order": order, "batch": size, **middle[["ttft_ms", "tpot_ms"]].mean()}
+
+
+sizes = batches[:: max(len(batches) // 10, 1)]
+played = pd.DataFrame(settled(order, size) for order in ORDERS for size in sizes)
+
+# %%
+from kernelscale.serving.frameworks import FRAMEWORKS
+
+TIMES = {"tpot_ms": "TPOT (ms)", "ttft_ms": "TTFT (ms)"}
+habits = FRAMEWORKS[settings["framework"]]
+for ax, (time, label) in zip(plots.figure(2, height=3.2), TIMES.items(), strict=True):
+    sns.lineplot(solved, x="batch", y=time, color="black", linewidth=1, label="Estimate", ax=ax)
+    sns.scatterplot(played, x="batch", y=time, hue="order", style="order", s=30, ax=ax)
+    plots.legend(ax).set(xlabel="Users", ylabel=label)
+show_figure(
+    ax,
+    f"Answers of {count(short, 'token')}. The line is {habits.title}'s estimate, and the points are replays.",
+    "TPOT and TTFT against users: with mixed steps TPOT levels off and TTFT climbs instead.",
 )
-together = estimate(constants={"burst_share": 1})
-exercise(
-    2,
-    f"Your load generator sends all {count(batch, 'request')} at once, waits for them, and repeats. How do "
-    "TTFT and TPOT change?",
-    f"""
-    The average request now finds half of the other prompts ahead of it, and only the other half falls between
-    its tokens. With `constants={{"burst_share": 1}}`, TTFT goes from {duration(here.ttft_ms)} to
-    {duration(together.ttft_ms)}, and a token takes {against(together.tpot_ms / here.tpot_ms)} before. The
-    server is the same: compare two benchmarks only if their requests arrive alike.
-    """,
+own = played[played.order.map(ORDERS) == habits.separate_prefill].set_index("batch")
+gap = (solved.set_index("batch")[list(TIMES)] / own[list(TIMES)] - 1).abs().median()
+say(f"""
+    The estimate is a median {percent(gap.tpot_ms)} from the replay of {habits.title}'s rule in TPOT, and
+    {percent(gap.ttft_ms)} in TTFT.
+""")
+if server["dp"] > 1:
+    say("Expect a wide gap: attention groups read prompts side by side, which our sum and replay ignore.")
+
+# %% [markdown]
+# That checks the algebra, not the server. Some of the gap is our `step_ms`, which is only a straight line in
+# the prompt's tokens, while the estimate times full steps too.
+#
+# ## One server, different traffic
+#
+# So far the users have been scattered in time. A benchmark starts them all at once, so its average request
+# finds half of the first prompts ahead of it. If their lengths are equal, they also finish together and come
+# back as a crowd. `requests` is the length of such a run.
+
+# %% tags=["show-input"]
+traffics = {
+    "Steady users": {},
+    "A benchmark, 1 request each": {"requests": batch},
+    "10 each, of equal lengths": {"requests": 10 * batch},
+    "10 each, lengths ± 10%": {"requests": 10 * batch, "length_spread": 0.1},
+}
+runs = [ks.sweep_serving(model, batch=batch, **server, **t) for t in traffics.values()]
+met = pd.concat(runs).set_axis(list(traffics))
+met[["ttft_ms", "tpot_ms"]].round(1)
+
+# %%
+say(f"""
+    The server is the same, yet TTFT varies by **{times(met.ttft_ms.max() / met.ttft_ms.min())}**, and TPOT by
+    {times(met.tpot_ms.max() / met.tpot_ms.min())}. Compare benchmarks only if their requests arrive alike.
+""")
+
+# %% [markdown]
+# Users who wait for their answer slow down with the server. The public does not: it arrives at a `rate`. By
+# Little's law, the requests that run are that rate times the length of an answer in seconds. So a slower step
+# means a larger batch, and a larger batch a slower step. At `max_rate` the server is full, and past it the
+# queue grows without end.
+
+# %% tags=["show-input"]
+max_rate = ks.estimate_serving(model, rate=1, **server).max_rate
+rates = max_rate * np.linspace(0.02, 1.15, 114)
+load = ks.sweep_serving(model, rate=rates, arrivals=["poisson", "even"], **server)
+
+# %%
+poisson = load[load.arrivals == "poisson"].set_index("rate")
+for ax, (time, label) in zip(plots.figure(2, height=3.2), TIMES.items(), strict=True):
+    top_ms = 2 * poisson[time][poisson.index < 0.98 * max_rate].max()
+    band = poisson.loc[poisson.index < max_rate, [time.replace("ms", end) for end in ("low_ms", "high_ms")]]
+    sns.lineplot(load[np.isfinite(load[time])], x="rate", y=time, hue="arrivals", ax=ax)
+    ax.fill_between(band.index, *band.clip(upper=top_ms).to_numpy().T, alpha=0.15, linewidth=0)
+    ax.axvline(max_rate, color="black", linestyle="--", linewidth=0.8)
+    plots.legend(ax, loc="upper left").set(xlabel="Requests a second", ylabel=label, ylim=(0, top_ms))
+show_figure(
+    ax,
+    "Random (Poisson) and evenly spaced arrivals. The band is the 90% interval of the first, and the dashed "
+    "line is their `max_rate`.",
+    "TPOT and TTFT against the rate of requests, with a band that opens upwards near the overload.",
 )
+within = poisson.loc[poisson.index < max_rate, ["tpot_ms", "tpot_high_ms"]] <= limit_ms
+likely, safe = within.mul(within.index, axis=0).max()
+say(f"""
+    The server is overloaded from {max_rate:.2f} requests a second. TPOT stays under {limit_ms:g} ms up to
+    **{likely:.2f}**, or up to {safe:.2f} at the slow end of its interval.
+""")
+
+# %% [markdown]
+# The band opens towards the limit, because a server that is slower than we think is also busier. Leave room:
+# near the limit, chance crowds make TTFT longer than
+# [the closed form counts](../book/reference/serving.md#what-the-scheduler-leaves-out).
+#
+# ## Which split serves the most?
+#
+# A larger batch shares the weights among more users, and makes each of them wait longer. More GPUs shorten a
+# step, but must talk to each other. A model with experts can also deal them out whole (EP), and run attention
+# in separate groups (DP). Sweep them all, and trade a user's speed against a GPU's.
+
+# %% tags=["show-input"]
+splits = {"tp": [1, 2, 4, 8], "ep": [1, 2, 4, 8], "dp": [1, 2, 4, 8]}
+crowds = np.unique(np.geomspace(1, 1024, 70).astype(int))
+swept = ks.sweep_serving(model, batch=crowds, **server | splits)
+swept = swept.query("feasible and gpus <= 8 and batch <= max_batch")
+swept = swept.assign(tokens_per_s_per_user=1000 / swept.tpot_ms)
+ranked = swept.sort_values("tokens_per_s_per_gpu", ascending=False)
+best = ranked.query("tpot_ms <= @limit_ms").drop_duplicates(list(splits))
+
+
+# %%
+def split_name(row):
+    return " ".join(f"{key.upper()}{row[key]}" for key in splits if row[key] > 1) or "TP1"
+
+
+ranked["split"] = ranked.apply(split_name, axis=1)
+frontier = ranked[ranked.tpot_ms == ranked.tpot_ms.cummin()]
+named = list(dict.fromkeys([*frontier.split, *ranked.split]))[:6]
+lines = ranked[ranked.split.isin(named)].sort_values(["split", "batch"])
+axis_names = {"x": "tokens_per_s_per_user", "y": "tokens_per_s_per_gpu", "ax": plots.figure()}
+ax = sns.lineplot(lines, hue="split", sort=False, estimator=None, **axis_names)
+sns.scatterplot(frontier, color="black", s=10, zorder=3, label="Frontier", **axis_names)
+ax.axvline(1000 / limit_ms, color="black", linestyle="--", linewidth=0.8)
+plots.legend(ax).set(xlabel="Tokens a second for each user", ylabel="Tokens a second per GPU", ylim=(0, None))
+show_figure(
+    ax,
+    "Each line is a leading split, from one user (right) to many. No candidate beats a dot on both axes. "
+    f"Right of the dashed line, a token takes under {limit_ms:g} ms.",
+    "Throughput per GPU against speed per user, with a falling line for each split.",
+)
+leaders = [f"{split_name(row)} ({count(row.tokens_per_s_per_gpu)})" for _, row in best.head(3).iterrows()]
+if leaders:
+    say(f"""
+        Under that limit, the most tokens a second per GPU come from **{listed(leaders)}**. The first then
+        has {count(best.batch.iloc[0], "user")}.
+    """)
+else:
+    say(f"No split reaches that limit. The quickest token takes {duration(ranked.tpot_ms.min())}.")
+
+# %% [markdown]
+# We put the kinks down to the kernels' tiles, and to batches that are padded to a CUDA graph's size.
+#
+# ## What to remember
+#
+# - TPOT is one decode step plus your share of other people's prompts. It is a mean: the token that meets a
+#   prompt takes far longer.
+# - TTFT belongs to the traffic as much as to the server. Say how the requests arrive.
+# - Use the estimate to choose what to benchmark, and treat a small lead as a tie.
+#   [The errors against measured servers](serving_accuracy.ipynb) say how small.
+#
+# [Three features](serving_features.ipynb) change the sum: a prefix cache shortens the prompts, speculation
+# takes fewer steps, and disaggregation moves the prompts elsewhere.
