@@ -44,6 +44,7 @@ parts:
       - file: notebooks/your_measurements
       - file: notebooks/report
       - file: notebooks/check_upgrade
+      - file: notebooks/check_benchmark
       - file: notebooks/parameter_grid
       - file: notebooks/new_family
   - caption: Reference
@@ -54,6 +55,7 @@ parts:
       - file: book/reference/commands
       - file: book/reference/tables
       - file: book/reference/serving
+      - file: book/reference/calibration
       - file: book/reference/saved_format
       - file: book/reference/glossary
       - file: book/reference/limits

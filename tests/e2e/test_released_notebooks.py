@@ -16,7 +16,7 @@ COPIES = Path(__file__).parents[1] / "fixtures/released/notebooks"
 
 
 @pytest.mark.parametrize(
-    "name", ["whole_model", "across_gpus", "audit", "mla_decode", "new_family", "report"]
+    "name", ["whole_model", "across_gpus", "audit", "mla_decode", "new_family", "report", "serving_accuracy"]
 )
 def test_a_released_notebook_runs_without_a_warning(name, tmp_path):
     source = shutil.copy(COPIES / f"{name}.py.txt", tmp_path / f"{name}.py")
