@@ -280,9 +280,7 @@ say(f"""
 """)
 
 # %% [markdown]
-# The band opens towards the limit, because a server that is slower than we think is also busier. Leave room:
-# near the limit, chance crowds make TTFT longer than
-# [the closed form counts](../book/reference/serving.md#what-the-scheduler-leaves-out).
+# The band opens towards the limit, because a server that is slower than we think is also busier.
 #
 # ## Which split serves the most?
 #

@@ -23,9 +23,10 @@ def write_results(runs):
 
 def test_a_calibration_goes_from_result_files_to_an_estimate(cli):
     write_results(RUNS)
-    status, out, _ = cli(f"calibrate results {SERVER} -o mine.json")
+    status, out, _ = cli(f"calibrate results {SERVER} --length-spread 0 -o mine.json")
     assert status == 0
-    assert "each of the 5 runs left out" in out
+    assert "Qwen3-8B in bfloat16 on h200_sxm, tp=1" in out
+    assert "on runs left out" in out
     asked = f"model Qwen/Qwen3-8B {SERVER} --rate 4 --isl 512 --osl 256 --format json"
     default, own = (json.loads(cli(f"{asked} {more}")[1]) for more in ("", "--calibration mine.json"))
     saved = json.loads(Path("mine.json").read_text())["constants"]
@@ -36,9 +37,9 @@ def test_a_calibration_goes_from_result_files_to_an_estimate(cli):
 
 def test_too_few_runs_are_compared_and_nothing_is_written(cli):
     write_results(RUNS[:2])
-    status, out, _ = cli(f"calibrate results {SERVER} --format json")
+    status, out, _ = cli(f"calibrate results {SERVER} --length-spread 0 --format json")
     assert (status, json.loads(out)["runs_needed"], len(json.loads(out)["runs"])) == (0, 3, 2)
-    status, out, err = cli(f"calibrate results {SERVER} -o mine.json")
+    status, out, err = cli(f"calibrate results {SERVER} --length-spread 0 -o mine.json")
     assert (status, Path("mine.json").exists()) == (2, False)
     assert "built-in constants" in out
     assert "Add 3 more" in err
@@ -47,7 +48,7 @@ def test_too_few_runs_are_compared_and_nothing_is_written(cli):
 def test_a_result_file_is_never_replaced(cli):
     write_results(RUNS)
     before = Path("results/3.json").read_text()
-    status, _, err = cli(f"calibrate results {SERVER} -o results/3.json")
+    status, _, err = cli(f"calibrate results {SERVER} --length-spread 0 -o results/3.json")
     assert (status, Path("results/3.json").read_text()) == (2, before)
     assert "also an input" in err
 

@@ -96,6 +96,15 @@ def test_a_wrong_split_is_suspected(runs):
         calibrate_serving(runs, **SERVER, tp=8)
 
 
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [({"requests": 1000}, "Give length_spread"), ({"gpu_memory_utilization": 0.15}, "no room")],
+)
+def test_an_assumption_that_would_change_much_is_named(runs, given, message):
+    with pytest.warns(ks.KernelscaleWarning, match=message):
+        calibrate_serving(runs[:4], **SERVER, **given)
+
+
 def test_a_file_of_format_1_opens_whole():
     document, own = json.loads(SAVED.read_text()), Calibration.load(SAVED)
     assert document["format_version"] == 1

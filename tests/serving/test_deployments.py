@@ -71,6 +71,12 @@ def test_frameworks_get_the_same_traffic():
     assert rows.ttft_ms[1] == pytest.approx(rows.ttft_ms[0], rel=0.15)
 
 
+def test_a_prompt_that_waits_for_its_launches_is_named():
+    rows = ks.sweep_serving(**QWEN, isl=[500, 600, 8000], osl=2, batch=1, constants={"launch_ms": 0.3})
+    assert rows.notes.str.contains("ms to launch").tolist() == [False, True, False]
+    assert rows.ttft_ms[1] > 2 * rows.ttft_ms[0]
+
+
 def test_a_framework_runs_only_so_many_requests_and_pads_its_graphs():
     short = QWEN | {"isl": 64, "osl": 256}
     limited, free = (ks.estimate_serving(**short, batch=2048, max_running=most) for most in (None, 2048))

@@ -103,6 +103,14 @@ def test_requests_at_a_rate_wait_as_in_the_replay(is_separate, arrivals):
     assert (off.tpot_ms > 0.25).sum() == (is_separate and arrivals == "even")
 
 
+@pytest.mark.parametrize("arrivals", ["poisson", "even"])
+def test_requests_wait_for_a_place_as_in_the_replay(arrivals):
+    server = {"isl": 500, "osl": 60, "max_running": 16, "length_spread": 0.3, "arrivals": arrivals}
+    most = one(**server, rate=1).max_rate
+    cases = [server | {"rate": load * most, "requests": 6000} for load in (0.5, 0.7, 0.8, 0.9)]
+    assert misses(cases).ttft_ms.max() < 0.3
+
+
 def test_ranks_that_hold_their_prompts_wait_as_in_the_replay():
     ranks = {"isl": 1000, "osl": 400, "length_spread": 0.5, "dp": 8}
     cases = [
@@ -185,6 +193,7 @@ def test_more_load_is_never_quicker_and_a_row_never_depends_on_the_others():
         rows = closed_form(*(case | {"rate": rate} for rate in rates))
         assert np.isfinite(rows).all(axis=None), case
         assert (rows[["ttft_ms", "tpot_ms"]].pct_change().min() > -0.01).all(), case
+        assert rows.tpot_ms.max() < 1.01 * one(**case, rate=2 * rates[-1]).tpot_ms, case
         assert rows.iloc[7].tolist() == pytest.approx(one(**case, rate=rates[7]).tolist(), rel=1e-9)
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.kernels.base import Array
+from kernelscale.serving.architecture import Model
 from kernelscale.serving.calibrated import LEAST_RUNS, Calibration
 from kernelscale.serving.calibration import SERVER, TIMES, TimedRuns, fit, time_runs
 from kernelscale.serving.candidates import WORKLOAD, combinations, one_value
@@ -52,7 +53,7 @@ def calibrate_serving(runs: Source, *, model: ModelSource | None = None, **setti
         raise KernelscaleError(
             f"{len(rows):,} runs are more than {MAX_RUNS:,}. Calibrate on a sample of them."
         )
-    model = read_model(_named_model(rows) if model is None else model)
+    model = _named_model(rows) if model is None else read_model(model)
     given = {name: value for name, value in one_value(**settings).items() if value is not None}
     options = {name: given.pop(name) for name in list(given) if name not in (*WORKLOAD, *SERVER)}
     rows = _with_settings(rows.drop(columns="config", errors="ignore"), given)
@@ -64,6 +65,7 @@ def calibrate_serving(runs: Source, *, model: ModelSource | None = None, **setti
             "server that ran. Check tp, dtype and gpu_memory_utilization."
         )
 
+    warn(*_doubts(rows, timed.rows))
     default = built_in(stack.framework)[0]
     table = timed.rows.assign(dtype=timed.rows.dense_dtype)[
         ["source", "model", "gpu", "dtype", *WORKLOAD, "measured_ttft_ms", "measured_tpot_ms"]
@@ -80,8 +82,14 @@ def calibrate_serving(runs: Source, *, model: ModelSource | None = None, **setti
     return Calibration(stack.framework, constants, widths["tpot"], widths["ttft"], features, table)
 
 
-def _named_model(rows: pd.DataFrame) -> str:
-    return _only(rows, "config" if "config" in rows and rows.config.notna().all() else "model")
+def _named_model(rows: pd.DataFrame) -> Model:
+    name = _only(rows, "config" if "config" in rows and rows.config.notna().all() else "model")
+    try:
+        return read_model(name)
+    except KernelscaleError as error:
+        raise KernelscaleError(
+            f"{error}\nThe runs name this model. Give another as model (--model)."
+        ) from error
 
 
 def _only(rows: pd.DataFrame, name: str) -> str:
@@ -89,7 +97,7 @@ def _only(rows: pd.DataFrame, name: str) -> str:
     values = rows[name].dropna().astype(str).unique().tolist() if name in rows else []
     argument = "model" if name == "config" else name
     if not values:
-        raise KernelscaleError(f"The runs do not name their {argument}. Give {argument}.")
+        raise KernelscaleError(f"The runs do not name their {argument}. Give {argument} (--{argument}).")
     if len(values) > 1:
         raise KernelscaleError(
             f"The runs have more than one {argument}: {', '.join(values[:4])}. Calibrate each apart."
@@ -107,7 +115,7 @@ def _with_settings(rows: pd.DataFrame, given: dict[str, Any]) -> pd.DataFrame:
         if is_other.any():
             raise KernelscaleError(
                 f"{name}={value} contradicts {rows.source[is_other].iloc[0]}, which has "
-                f"{recorded[is_other].iloc[0]}. Leave {name} out, or give only the runs that have it."
+                f"{recorded.convert_dtypes()[is_other].iloc[0]}. Leave out {name}, or that run."
             )
         rows[name] = value
     if "arrivals" in given and rows.rate.notna().any():
@@ -155,6 +163,21 @@ def _width(table: pd.DataFrame, time: str) -> float | None:
     # With enough runs it is the conformal quantile. Fewer need the assumption that errors are normal.
     normal = t.ppf((1 + LEVEL) / 2, len(sizes)) * np.sqrt(np.mean(sizes**2))
     return float(max(sizes[rank - 1] if rank < len(sizes) else normal, _LEAST_WIDTHS[time]))
+
+
+def _doubts(given: pd.DataFrame, runs: pd.DataFrame) -> Iterator[str]:
+    """Warnings on settings that were assumed, and that would change the estimates much."""
+    if (given.length_spread.isna() & (given.batch > 1) & given.requests.notna()).any():
+        yield (
+            "Some runs do not record how their lengths varied, and are taken to be all equal. That keeps "
+            "users in step, and can raise TTFT severalfold. Give length_spread (--length-spread), even if 0."
+        )
+    crowded = runs[np.minimum(runs.batch, runs.workers * runs.max_running) > runs.workers * runs.max_batch]
+    if len(crowded):
+        yield (
+            f"By our count the cache has no room for the users of {len(crowded)} of the runs, such as "
+            f"{crowded.source.iloc[0]}. If it had room, check tp, kv_dtype and gpu_memory_utilization."
+        )
 
 
 def _misfit(table: pd.DataFrame) -> Iterator[str]:

@@ -17,6 +17,7 @@ from kernelscale.serving.setup import Setup
 FORMAT, FORMAT_VERSION = "kernelscale-serving-calibration", 1
 MAX_BYTES = 64_000_000
 LEAST_RUNS = 5
+_SERVER = "{model} in {dtype} on {gpu}, tp={tp} ep={ep} dp={dp}"
 COMPARED = [f"{kind}{time}_ms" for kind in ("measured_", "default_", "") for time in ("ttft", "tpot")]
 SERVED = ["model", "gpu", "dtype", "tp", "ep", "dp"]  # its intervals hold where all of these are a run's
 
@@ -138,17 +139,16 @@ class Calibration:
             measured = self.errors.loc[method].dropna()
             return " and ".join(f"{error:.1%} in {str(time).upper()}" for time, error in measured.items())
 
-        lines = [f"Median error with the built-in constants: {median('default')}"]
+        servers: list[Any] = self.runs[SERVED].drop_duplicates().to_dict("records")
+        lines = [f"{_SERVER.format_map(server)}, under {self.framework}" for server in servers]
+        lines.append(f"Median error with the built-in constants: {median('default')}")
         if self.runs_needed:
             return "\n".join([*lines, self._too_few()])
-        lines.append(
-            f"Calibrated, with each of the {len(self.runs)} runs left out in turn: {median('calibrated')}"
-        )
+        lines.append(f"Calibrated, on runs left out of the fit: {median('calibrated')}")
         for time, width in (("TTFT", self.ttft_width), ("TPOT", self.tpot_width)):
             if width is not None:
-                lines.append(
-                    f"90% interval of {time}: {np.exp(-width):.2f} to {np.exp(width):.2f} times the estimate"
-                )
+                low, high = np.exp([-width, width])
+                lines.append(f"90% interval of {time}: {low:.2f} to {high:.2f} times the estimate")
         return "\n".join(lines)
 
 

@@ -31,6 +31,7 @@ _SHARED = {"sequence_overhead_ms": 0.05, "prefill_slowdown": 0.15}
 _BY_FRAMEWORK = {"kernel_gap_ms": 0.002, "launch_ms": 0.1}
 _WEIGHTS = (0.5, 1.0)  # TTFT is the noisier
 _SMALL_ERROR = 0.07  # beyond this, an error counts less and less: some runs are mislabelled
+_STEP = 1e-6
 _LARGEST_ERROR = 5.0  # in natural logarithms; stands in for an overload's infinite TTFT
 
 
@@ -96,17 +97,25 @@ def fit(
     """
     from scipy.optimize import least_squares
 
-    traffic = traffic_of(timed.rows)
-    measured = timed.rows[[f"measured_{time}_ms" for time in TIMES]].to_numpy(float).T
+    traffic, count = traffic_of(timed.rows), len(timed.rows)
+    measured = timed.rows[[f"measured_{time}_ms" for time in TIMES]].to_numpy(float)
 
-    def residuals(values: Array) -> Array:
-        outcome = serve(timed.times, traffic, constants_at(values))
-        logs = np.log([outcome.ttft_ms, outcome.tpot_ms] / measured).clip(max=_LARGEST_ERROR)
-        return np.concatenate([np.nan_to_num(logs.T * _WEIGHTS).ravel(), trust * values])
+    def residuals(trials: Array) -> Array:
+        """A row for each row of values. All are served at once, which for few runs costs as much as one."""
+        copies = np.tile(np.arange(count), len(trials))
+        constants = np.hstack([np.broadcast_arrays(*constants_at(one), traffic.osl)[:-1] for one in trials])
+        outcome = serve(take(timed.times, copies), take(traffic, copies), Constants(*constants))
+        logs = np.log(np.column_stack([outcome.ttft_ms, outcome.tpot_ms]) / measured[copies])
+        weighted = np.nan_to_num(logs.clip(max=_LARGEST_ERROR) * _WEIGHTS)
+        return np.hstack([weighted.reshape(len(trials), -1), trust * trials])
+
+    def jacobian(values: Array) -> Array:
+        here, *moved = residuals(np.vstack([values, values + _STEP * np.eye(len(values))]))
+        return np.asarray((moved - here).T / _STEP)
 
     guess = np.maximum(least + 0.5, 0.1)  # the solver is slow to leave a bound
-    options = {"loss": "cauchy", "f_scale": _SMALL_ERROR, "ftol": 1e-5}
-    return np.asarray(least_squares(residuals, guess, bounds=(least, np.inf), **options).x)
+    options = {"bounds": (least, np.inf), "loss": "cauchy", "f_scale": _SMALL_ERROR, "ftol": 1e-5}
+    return np.asarray(least_squares(lambda values: residuals(values[None])[0], guess, jacobian, **options).x)
 
 
 def fit_frameworks(timed: TimedRuns) -> dict[str, Constants]:

@@ -12,7 +12,7 @@ from kernelscale.serving.bundled import plain_shape
 from kernelscale.serving.calibrated import CalibrationSource
 from kernelscale.serving.candidates import WORKLOAD, combinations, one_value
 from kernelscale.serving.config import ModelSource
-from kernelscale.serving.evaluation import RESULTS, choose_tuning, evaluate
+from kernelscale.serving.evaluation import OVERLOADED, RESULTS, choose_tuning, evaluate
 from kernelscale.serving.layers.exchange import can_exchange
 from kernelscale.serving.setup import Setup, open_setup
 from kernelscale.serving.step import Split
@@ -79,6 +79,8 @@ class Serving:
         ]
         memory = f"{self.weights_gib:.1f} GiB of weights and {self.cache_gib:.1f} of cache on each GPU"
         verdict = f"Fits: {memory}, of {self.usable_gib:.1f}" if self.fits else f"Does not fit. {self.reason}"
+        if self.reason.startswith(OVERLOADED):
+            verdict = self.reason
         return "\n".join([*(times if self.max_batch else []), verdict])
 
 

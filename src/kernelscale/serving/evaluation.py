@@ -19,6 +19,7 @@ from kernelscale.serving.step import Split
 from kernelscale.serving.steps import list_steps, most_running, time_calls, time_steps, with_limits
 from kernelscale.serving.timing import ANALYTIC, Timed
 
+OVERLOADED = "It is overloaded"
 TIMES = ["ttft_ms", "ttft_low_ms", "ttft_high_ms", "tpot_ms", "tpot_low_ms", "tpot_high_ms"]
 RATES = ["tokens_per_s_per_gpu", "requests_per_s", "max_rate", "running"]
 RESULTS = [
@@ -86,7 +87,10 @@ def _with_times(setup: Setup, rows: pd.DataFrame, tuning: Tuning) -> pd.DataFram
         widths = np.where(rows.is_calibrated, own, np.maximum(own, widths))
     outcome = serve(times, traffic, tuning.constants)
     rows = rows.assign(**outcome._asdict(), **interval_ends(times, traffic, tuning.constants, *widths))
-    return rows.assign(tokens_per_s_per_gpu=rows.requests_per_s * rows.osl / rows.gpus)
+    return rows.assign(
+        tokens_per_s_per_gpu=rows.requests_per_s * rows.osl / rows.gpus,
+        launches_ms=times.launches_ms(tuning.constants),
+    )
 
 
 def _with_steps(setup: Setup, rows: pd.DataFrame) -> tuple[pd.DataFrame, list[Timed]]:
@@ -146,7 +150,7 @@ def _no_room(row: Any, framework: str) -> str:
 def _too_much(row: Any) -> str:
     if row.rate >= row.max_rate:
         return (
-            f"It is overloaded: {row.rate:,.4g} requests arrive in a second and at most {row.max_rate:,.4g} "
+            f"{OVERLOADED}: {row.rate:,.4g} requests arrive in a second and at most {row.max_rate:,.4g} "
             "finish, so the queue grows. The TPOT is that of a full server. Use a lower rate or more workers."
         )
     if row.batch > row.max_batch and row.held > row.max_batch:

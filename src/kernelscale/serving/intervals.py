@@ -89,6 +89,5 @@ def interval_ends(
         with np.errstate(invalid="ignore", divide="ignore"):  # an overload's TTFT is infinite
             by_load = np.log(loaded.ttft_ms / ttft_ms)
             finite_ms = ttft_ms * np.exp(sign * np.hypot(by_load, ttft_width))
-        overloaded_ms = loaded.ttft_ms * np.exp(sign * ttft_width)
-        ends[f"ttft_{end}_ms"] = np.where(np.isinf(ttft_ms), overloaded_ms, finite_ms)
+        ends[f"ttft_{end}_ms"] = np.where(np.isinf(ttft_ms), loaded.ttft_ms, finite_ms)
     return ends

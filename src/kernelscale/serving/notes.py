@@ -16,6 +16,7 @@ from kernelscale.serving.step import Split
 from kernelscale.serving.timing import Timed, one_step
 
 _NOTABLE_SHARE = 0.1  # of a phase's time; the rows behind a lesser call are not examined
+_HOST_BOUND = 1.5  # launches over kernels
 
 
 def list_notes(
@@ -47,7 +48,8 @@ def list_notes(
     notes = []
     for row, split_number, features in zip(rows.itertuples(), splits, unchecked.to_numpy(), strict=True):
         on_evidence = _on_evidence(row, list(unchecked.columns[features]), calibration)
-        lines = [*on_split[split_number], *_on_traffic(setup, row), *on_evidence]
+        on_load = [*_on_traffic(setup, row), *_on_scheduler(setup, row), *_on_features(row)]
+        lines = [*on_split[split_number], *on_load, *on_evidence]
         notes.append("\n".join(dict.fromkeys(filter(None, lines))))
     return notes
 
@@ -115,6 +117,9 @@ def _on_traffic(setup: Setup, row: Any) -> Iterator[str]:
             "With equal lengths, users who start together stay together, and wait for each other's prompts. "
             "A length_spread lets them drift apart, as they have in a steady state."
         )
+
+
+def _on_scheduler(setup: Setup, row: Any) -> Iterator[str]:
     if row.batch > row.workers * row.max_running:
         yield (
             f"A worker runs at most {row.max_running:,} requests at once, and the others queue. "
@@ -127,6 +132,14 @@ def _on_traffic(setup: Setup, row: Any) -> Iterator[str]:
             f"A prompt waits up to {row.hold_steps} steps for one on every other rank, as with "
             "TensorRT-LLM's enable_balance. With hold_steps=0, each prompt stalls all ranks alone."
         )
+    if row.launches_ms > _HOST_BOUND * row.prefill_ms / row.chunks:
+        yield (
+            f"Steps with prompts have no CUDA graph here, and take {row.launches_ms:,.0f} ms to launch, "
+            "which is longer than their kernels. That rests on launch_ms, which varies much between models."
+        )
+
+
+def _on_features(row: Any) -> Iterator[str]:
     if row.prefix_tokens:
         yield "Each request's prefix counts in full towards the cache, as if no two requests shared it."
     if row.draft_tokens:

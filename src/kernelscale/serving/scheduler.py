@@ -41,12 +41,18 @@ def traffic_of(rows: pd.DataFrame) -> Traffic:
 
 
 def serve(times: StepTimes, traffic: Traffic, constants: Constants) -> Outcome:
-    """What the clients of each candidate measure. From `max_rate` on, a steady TTFT is infinite."""
+    """What the clients of each candidate measure. From `max_rate` on, a steady TTFT is infinite.
+
+    A constant may be an array too.
+    """
+    constants = Constants(*np.broadcast_arrays(*constants, traffic.osl)[:-1])
     outcome = np.empty((len(Outcome._fields), len(traffic.osl)))
     is_disaggregated = traffic.prefill_workers > 0
     for kind, chosen in ((Colocated, ~is_disaggregated), (Disaggregated, is_disaggregated)):
         if chosen.any():
-            outcome[:, chosen] = _serve(kind(take(times, chosen), take(traffic, chosen), constants))
+            outcome[:, chosen] = _serve(
+                kind(take(times, chosen), take(traffic, chosen), take(constants, chosen))
+            )
     return Outcome(*outcome)
 
 
@@ -54,7 +60,9 @@ def _serve(worker: Worker) -> Outcome:
     traffic = worker.traffic
     offered_per_ms = traffic.rate / 1000 / traffic.workers
     request_ms = worker.times.request_ms(worker.constants)
-    most_per_ms = _capacity_per_ms(worker)
+    full_per_ms = _full_per_ms(worker)
+    most_per_ms = np.minimum(full_per_ms, worker.most_prefills_per_ms)
+    served_per_ms = np.minimum(offered_per_ms, most_per_ms)
 
     def unqueued_ms(state: State) -> Number:
         """A request's life, apart from its wait."""
@@ -69,21 +77,20 @@ def _serve(worker: Worker) -> Outcome:
 
     state = worker.state(_solve(load, worker.most_turnover))
     # Little's law gives the wait of the users whom a full server keeps out.
-    kept_out_ms = np.where(worker.is_closed, worker.users / state.per_ms - unqueued_ms(state), 0)
-    wait_ms, step_ms = _with_bursts(worker, state._replace(wait_ms=np.maximum(state.wait_ms, kept_out_ms)))
-    # No more than the limit can run, however many prompts pile up behind a request.
-    most_ms = (
-        worker.times.max_running / np.minimum(offered_per_ms, most_per_ms) / np.maximum(worker.steps, TINY)
+    closed_ms = np.maximum(worker.users / state.per_ms - unqueued_ms(state), state.wait_ms)
+    open_ms = state.wait_ms + worker.admission_ms(served_per_ms, full_per_ms)
+    wait_ms, step_ms = _with_bursts(
+        worker, state._replace(wait_ms=np.where(worker.is_closed, closed_ms, open_ms))
     )
-    step_ms = np.fmin(step_ms, most_ms)
+    # No step is longer than a full worker's, however many prompts pile up behind a request.
+    step_ms = np.fmin(step_ms, worker.times.max_running / full_per_ms / np.maximum(worker.steps, TINY))
     # In an overload the queue grows evenly, so the mean request waits half as long as the last.
     excess_ms = np.maximum(1 / most_per_ms - 1 / offered_per_ms, TINY)
     backlog_ms = (traffic.requests - 1) / traffic.workers / 2 * excess_ms
     ttft_ms = request_ms + wait_ms + np.where(offered_per_ms >= most_per_ms, backlog_ms, 0)
 
     closed_per_ms = np.minimum(traffic.batch, traffic.requests) / (ttft_ms + worker.steps * step_ms)
-    open_per_ms = traffic.workers * np.minimum(offered_per_ms, most_per_ms)
-    per_ms = np.where(worker.is_closed, closed_per_ms, open_per_ms)
+    per_ms = np.where(worker.is_closed, closed_per_ms, traffic.workers * served_per_ms)
     return Outcome(
         ttft_ms=ttft_ms,
         tpot_ms=np.where(traffic.osl > 1, step_ms / (1 + traffic.accepted_tokens), np.nan),
@@ -93,14 +100,11 @@ def _serve(worker: Worker) -> Outcome:
     )
 
 
-def _capacity_per_ms(worker: Worker) -> Array:
+def _full_per_ms(worker: Worker) -> Array:
     """The requests that a full worker finishes, however those at a rate arrive."""
-    endless = np.full_like(worker.steps, np.inf)
-    full = replace(
-        worker, traffic=worker.traffic._replace(is_even=np.zeros_like(worker.is_closed), requests=endless)
-    )
-    per_ms = np.minimum(full.state(full.most_turnover).per_ms, full.most_prefills_per_ms)
-    return np.where(worker.is_closed, np.nan, per_ms)
+    steady = worker.traffic._replace(is_even=np.array(False), requests=np.array(np.inf))
+    full = replace(worker, traffic=steady)
+    return np.where(worker.is_closed, np.nan, full.state(full.most_turnover).per_ms)
 
 
 def _with_bursts(worker: Worker, state: State) -> tuple[Array, Array]:

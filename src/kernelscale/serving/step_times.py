@@ -78,8 +78,11 @@ class StepTimes(NamedTuple):
         added_ms = np.minimum(sequences, 1) * np.maximum(self.mixed(sequences) - self.prefill.y[:, 0], 0)
         chunks_ms = np.minimum(chunks, 1) * self.prefill(chunks)
         kernel_ms = (1 + constants.prefill_slowdown) * chunks_ms + (1 + constants.decode_slowdown) * added_ms
-        launches_ms = np.where(self.is_eager, constants.launch_ms * self.kernels, 0)
-        return self._with_host(np.maximum(kernel_ms, launches_ms), sequences, constants)
+        return self._with_host(np.maximum(kernel_ms, self.launches_ms(constants)), sequences, constants)
+
+    def launches_ms(self, constants: Constants) -> Array:
+        """The least that a step with prompts takes, since without a graph the GPU waits for the host."""
+        return np.where(self.is_eager, constants.launch_ms * self.kernels, 0)
 
     def request_ms(self, constants: Constants) -> Array:
         """The time before a first token that is spent in no step and no queue."""

@@ -21,14 +21,12 @@ def with_limits(setup: Setup, rows: pd.DataFrame) -> pd.DataFrame:
     default = framework.limits_on(setup.stack.device).max_running * rows.dp
     if framework.max_speculating:
         default = default.mask(rows.draft_tokens > 0, framework.max_speculating)
-    rank_tokens = np.maximum(
-        setup.chunk_tokens // np.where(framework.limits_are_shared, rows.prefill_dp, 1), 1
-    )
+    sharers = np.where(framework.limits_are_shared, rows.prefill_dp, 1)
+    rank_tokens = np.maximum(setup.chunk_tokens // sharers, 1)
+    hold_steps = pd.Series(framework.hold_steps, rows.index).where(rows.dp > 1, 0)
     return rows.assign(
         max_running=rows.max_running.fillna(default).astype(int),
-        hold_steps=rows.hold_steps.fillna(
-            pd.Series(framework.hold_steps, rows.index).where(rows.dp > 1, 0)
-        ).astype(int),
+        hold_steps=rows.hold_steps.fillna(hold_steps).astype(int),
         rank_tokens=rank_tokens,
         chunks=-(-(rows.isl - rows.prefix_tokens) // rank_tokens),
     )
@@ -123,9 +121,8 @@ def time_calls(setup: Setup, steps: pd.DataFrame) -> list[Timed]:
         decodes = Part(some.sequences.to_numpy(), 1, some.context.to_numpy())
         calls = setup.time(some, Step((prompts, decodes._replace(new=1 + some.draft_tokens.to_numpy()))))
         if some.draft_tokens.any():
-            calls += setup.time_drafts(
-                some, Step((decodes._replace(sequences=np.maximum(decodes.sequences, 1)),))
-            )
+            drafts = decodes._replace(sequences=np.maximum(decodes.sequences, 1))
+            calls += setup.time_drafts(some, Step((drafts,)))
         timed += [one._replace(total_ms=np.where(chosen, one.total_ms, 0)) for one in calls]
     return timed
 

@@ -104,6 +104,17 @@ class Worker:
         """The `wait_ms` and `stall_ms` of so many requests that arrive at once."""
         raise NotImplementedError
 
+    def admission_ms(self, per_ms: Array, full_per_ms: Array) -> Number:
+        """The wait for a place among the running, for requests at a rate. A full worker has `full_per_ms`.
+
+        This is Sakasegawa's formula for a queue with many servers. Even arrivals vary only by their lengths.
+        """
+        spread, places = self.traffic.length_spread, self.times.max_running
+        filled_share = np.minimum(self.most_turnover * (self.steps + self.times.chunks) / places, 1)
+        variance = np.where(self.traffic.is_even, spread**2 / 3 + TINY, 1 + spread**2 / 3)
+        power = np.sqrt(2 * (places / np.minimum(variance, 1) + 1)) - 1
+        return variance * self._queue(filled_share * per_ms / full_per_ms, power) / full_per_ms
+
     def _others(self, turnover: Array, prefill_steps: Number = 1) -> Array:
         """The part of the mean load that a request meets, since it never waits for itself."""
         in_flight = turnover * (self.steps + prefill_steps)
@@ -132,14 +143,16 @@ class Worker:
         return step_ms, step_ms * np.maximum(chunks / room, 1)
 
     def _queue_ms(self, per_ms: Array, room: Array, full_ms: Array, is_random: Array) -> Number:
-        """The wait behind prompts that did not fit in a step, after Kingman's formula."""
+        """The wait behind prompts that did not fit in a step. One that holds several rarely overflows."""
         prompts = room / self.times.chunks
-        utilization = np.minimum(per_ms * full_ms / prompts, 1)
         variance = np.where(is_random, 1, 0) + np.where(self.is_closed, 0, self.traffic.length_spread**2 / 3)
-        # A step that holds several prompts rarely overflows, and few requests form no long queue.
-        overflow = utilization ** (1 + np.sqrt(prompts))
-        slack = 1 - utilization + np.minimum(np.minimum(self.users, self.traffic.requests), _MANY) ** -0.5
-        return variance / 2 * overflow / slack * full_ms / prompts
+        return variance * self._queue(per_ms * full_ms / prompts, 1 + np.sqrt(prompts)) * full_ms / prompts
+
+    def _queue(self, utilization: Array, power: Array) -> Number:
+        """Those ahead of a random arrival, after Kingman. Few requests can form no long queue."""
+        utilization = np.minimum(utilization, 1)
+        most = np.minimum(np.minimum(self.users, self.traffic.requests), _MANY)
+        return utilization**power / (1 - utilization + most**-0.5) / 2
 
 
 class Colocated(Worker):
