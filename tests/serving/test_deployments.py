@@ -71,6 +71,13 @@ def test_frameworks_get_the_same_traffic():
     assert rows.ttft_ms[1] == pytest.approx(rows.ttft_ms[0], rel=0.15)
 
 
+def test_sglang_divides_a_step_among_its_ranks():
+    run = {"gpu": "h200_sxm", "framework": "sglang", "dp": 8, "ep": 8, "batch": 8, "isl": 4096, "osl": 64}
+    assert says(
+        ks.estimate_serving("Qwen/Qwen3-30B-A3B", dtype="fp8", **run), "4 steps of up to 1,024 tokens"
+    )
+
+
 def test_a_prompt_that_waits_for_its_launches_is_named():
     rows = ks.sweep_serving(**QWEN, isl=[500, 600, 8000], osl=2, batch=1, constants={"launch_ms": 0.3})
     assert rows.notes.str.contains("ms to launch").tolist() == [False, True, False]

@@ -127,6 +127,11 @@ def _on_scheduler(setup: Setup, row: Any) -> Iterator[str]:
         )
     if row.chunks > 1 and not setup.framework.chunks_prompts:
         yield f"{setup.framework.title} takes a prompt past chunk_tokens only with chunked prefill on."
+    if row.chunks > 1 and row.rank_tokens < setup.chunk_tokens:
+        yield (
+            f"{setup.framework.title} divides chunk_tokens among the ranks, so a prompt takes {row.chunks} "
+            f"steps of up to {row.rank_tokens:,} tokens. Raise chunk_tokens if your server does."
+        )
     if row.hold_steps and row.dp > 1 and not row.prefill_workers:
         yield (
             f"A prompt waits up to {row.hold_steps} steps for one on every other rank, as with "
