@@ -10,14 +10,11 @@
 num_tokens = 256  # the batch in the two MoE findings
 
 # %%
-import numpy as np
-
 import kernelscale as ks
 from kernelscale.analysis.pairs import paired
 from kernelscale.experiments.scorecard import error_ratios, geometric_mean, published
 from kernelscale.publish.phrases import against, times
 from kernelscale.publish.prose import count, percent, say
-from kernelscale.serving.calibration import MAIN, errors
 
 QWEN = {"hidden_size": 4096, "inter_size": 1536, "topk": 8, "num_experts": 128, "moe_dtype": "fp8"}
 DEEPSEEK = {"hidden_size": 7168, "inter_size": 2048, "topk": 8, "num_experts": 256, "moe_dtype": "fp8_block"}
@@ -51,8 +48,8 @@ error_ratio = geometric_mean(error_ratios(published("other_tables")))
 growth = prefill_ms(16384) / prefill_ms(8192)
 trials = published("transfer").query("role == 'test' and method == 'transfer'")
 transfer_error = geometric_mean(trials.groupby(["source", "target", "family"])["mean"].mean()) / 100
-runs = published("serving").loc[lambda all_runs: all_runs["sample"] == MAIN].dropna(subset="peer_tpot_ms")
-ours, peer = (errors(runs, prefix).fillna(np.inf).median() for prefix in ("", "peer_"))
+outside = published("serving_outside").set_index("source")
+server, disaggregated = outside.loc["llm_inferno"], outside.loc["dstack_pd_ratio"]
 
 # %%
 say(f"""
@@ -80,9 +77,10 @@ say(f"""
        [{error_ratio:.2f} times the error](accuracy.ipynb) of NVIDIA's AIConfigurator.
     7. **A new GPU needs few measurements.** Fifty, with another GPU's table, predict the rest with
        [a mean error of {percent(transfer_error)}](across_gpus.ipynb).
-    8. **Kernels add up to a server.** On {count(len(runs), "measured run")}, our time per token has
-       [a median error of {percent(ours.tpot, 1)}](serving_accuracy.ipynb), with three constants calibrated
-       on other models; AIConfigurator's, uncalibrated, is {percent(peer.tpot, 1)}.
+    8. **Kernels add up to a server.** On {count(server.runs, "independent run")}, our time per token has
+       [a median error of {percent(server.tpot_error, 1)}](serving_accuracy.ipynb), and AIConfigurator's
+       {percent(server.peer_tpot_error, 1)}. With separate workers for prefill, ours is
+       {percent(disaggregated.tpot_error)}, so [check your own](check_benchmark.ipynb).
 
     [Find your question](../book/questions.md) · [Explore the curves](../book/explorer.md) ·
     [Use it in Python](one_shape.ipynb) · [Bring your table](your_measurements.ipynb)

@@ -6,345 +6,332 @@
 #     name: python3
 # ---
 
+# %% [markdown]
+# # How close is it to a real server?
+#
+# [The chapter on whole models](whole_model.ipynb) put a scheduler on top of the kernels. Here its *time per
+# output token* (TPOT) and *time to first token* (TTFT) meet measured servers, beside NVIDIA's AIConfigurator
+# 0.12.0. An *error* is the distance from the measurement, as a share of it.
+
 # %% tags=["parameters"]
-recompute = False  # True predicts every run afresh, which needs the collection and takes several minutes
+recompute = False  # True predicts the collection's runs afresh; it needs the collection and many minutes
+
+# %% [markdown]
+# ## On other people's benchmarks
+#
+# Two projects published runs that owe nothing to our tables. We keep only a summary of our errors on them.
+#
+# - **One server.** [llm-inferno's model-trainer](https://github.com/llm-inferno/model-trainer) ran
+#   Llama-3.1-8B under vLLM, for one user or at an even rate. Its H100 and 16-bit weights are from a summary
+#   of its paper. AIConfigurator takes no rate, so it is told the concurrency that was measured.
+# - **Disaggregated.** [dstack's benchmarks](https://github.com/dstackai/benchmarks) ran gpt-oss-120b under
+#   SGLang on H200s, with separate workers for prefill and decode.
+#
+# These runs set no constant. But we looked at them while choosing among variants of the model, so **they
+# guided its form**, and your server may fare worse.
 
 # %%
 import numpy as np
 import pandas as pd
+import seaborn as sns
 
 from kernelscale import plots
 from kernelscale.experiments.scorecard import OURS, PEER, published
 from kernelscale.publish.phrases import FRAMEWORKS, exercise, listed, times
-from kernelscale.publish.prose import code, count, duration, percent, say, show_figure, show_table, text
+from kernelscale.publish.prose import count, duration, percent, say, show_figure, show_table, text
 from kernelscale.serving import calibration
-from kernelscale.serving.calibration import MAIN, errors
 
-METHODS = {"": "Ours", "uncalibrated_": "Ours, uncalibrated", "peer_": "AIConfigurator"}
-STYLES = {
-    "": {"marker": "o", "color": plots.colour(OURS)},
-    "uncalibrated_": {"marker": "o", "color": plots.colour(OURS), "markerfacecolor": "white"},
-    "peer_": {"marker": "D", "color": plots.colour(PEER)},
-}
 TIMES = {"tpot": "TPOT", "ttft": "TTFT"}
 
-runs, constants = published("serving"), published("serving_constants").set_index("framework")
-if recompute:
-    timed = calibration.time_runs(runs)
-    runs = runs.assign(**calibration.score_runs(timed))
-    constants = pd.DataFrame(
-        {name: calibration.fit_constants(timed, name)._asdict() for name in FRAMEWORKS}
-    ).T
-covered = calibration.is_covered(runs)
-runs["ratio"] = runs.tpot_ms / runs.measured_tpot_ms
-runs["Model"] = runs.model.str.removesuffix("-A22B-FP8")
-runs["GPU"] = runs.gpu.str.removesuffix("_sxm").str.upper()
-runs["Framework"] = runs.framework.map(FRAMEWORKS)
-runs["Case"] = runs.Model + ", " + runs.Framework + ", " + runs.GPU
-main = runs[runs["sample"] == MAIN]
-shared = main.dropna(subset="peer_tpot_ms")
+
+def both(shares):
+    return f"{percent(shares.tpot, 1)} in TPOT and {percent(shares.ttft, 1)} in TTFT"
 
 
-def error(rows, prefix=""):
-    """The median error in each time. A run without an answer counts as missed by any margin."""
-    return errors(rows, prefix).fillna(np.inf).median()
+def show_shares(table, caption):
+    show_table(table.rename(columns=TIMES), caption, formats=dict.fromkeys(TIMES.values(), ".1%"))
 
 
-def both(found):
-    return f"{percent(found.tpot, 1)} for TPOT and {percent(found.ttft, 1)} for TTFT"
+def summary(source, column):
+    """One figure of an outside source, for each time."""
+    return pd.Series({time: source[column.format(time)] for time in TIMES})
 
 
-ours, plain, peer = (error(shared, prefix) for prefix in METHODS)
-
-# %%
-say(f"""
-    # Time per token is within {percent(ours.tpot)} for half of {count(len(shared), "measured serving run")}
-
-    [The previous chapter](whole_model.ipynb) added kernels up into a server. A real server also schedules,
-    samples and queues. How close does the sum come?
-
-    AIConfigurator's package includes measurements of real servers. We take {count(len(main))} distinct runs
-    of {listed(map(text, sorted(set(main.Model))))} on {listed(sorted(set(main.GPU)))} GPUs. In each, one
-    server keeps a fixed number of requests in flight, and reports its *time to first token* (TTFT) and its
-    *time per output token* (TPOT). AIConfigurator answers {count(len(shared))} of the runs, and we compare on
-    those. Its predictions were recorded once, and the settings behind them were not kept.
-
-    ## What was fitted to these runs?
-
-    The kernel estimators never saw them. On top of the kernels come three constants for each framework:
-
-    - **Step overhead** is the time in each step outside the kernels that we count.
-    - **Request overhead** is the time before the first token outside any step, such as HTTP and tokenising.
-    - **Burst share** is the share of requests that arrive together with all the others, and so find half of
-      the other prompts ahead of them. The rest arrive evenly spread.
-""")
-names = {
-    "step_overhead_ms": "Step overhead",
-    "request_overhead_ms": "Request overhead",
-    "burst_share": "Burst share",
+outside = published("serving_outside").set_index("source")
+single, split = outside.loc["llm_inferno"], outside.loc["dstack_pd_ratio"]
+FIGURES = {
+    "Our median error": "{}_error",
+    "AIConfigurator's": "peer_{}_error",
+    "Our 90th percentile": "{}_error_90",
+    "Inside our 90% interval": "{}_covered",
 }
-show_table(
-    constants.loc[list(FRAMEWORKS), list(names)]
-    .rename(index=FRAMEWORKS, columns=names)
-    .rename_axis("Framework"),
-    "The constants, fitted to all of a framework's runs.",
-    formats={"Step overhead": duration, "Request overhead": duration, "Burst share": percent},
-)
+for name, source in (("One server", single), ("Disaggregated", split)):
+    table = pd.DataFrame({label: summary(source, column) for label, column in FIGURES.items()}).T
+    show_shares(table, f"{name}: {count(source.runs, 'run')}, of which we answer {count(source.answered)}.")
+say(f"""
+    On one server our median error is **{both(summary(single, "{}_error"))}**. On the disaggregated runs
+    **our TPOT is {times(split.tpot_ratio)} the measured one**, and its interval holds only
+    {percent(split.tpot_covered)} of them.
+""")
 
 # %% [markdown]
-# We never score a run with constants that it helped to fit. Each model is predicted with constants from the
-# *other* models of its framework. AIConfigurator is not calibrated on these runs, so we also show our error
-# with all three constants at zero.
+# We have not established the cause of the disaggregated error. Our guess is the experts, which are most of
+# our decode step there. SGLang's table has only one kernel for them, and the same shape takes half as long in
+# vLLM's table of that GPU. Measure such a deployment before you rely on its estimate.
 #
-# One advantage remains. **We chose the formula, and which three constants to have, while looking at these
-# runs.** A later section uses runs that played no such part.
+# ## On the collection's runs
 #
-# ## How close is it?
+# AIConfigurator's package holds many more runs. Some are NVIDIA's, and the rest appear to be SemiAnalysis's
+# [InferenceX](https://github.com/SemiAnalysisAI/InferenceX). Each keeps a fixed number of requests in flight.
+# Those of one server set our constants, so we predict each model with constants from the *other* models.
+#
+# Their labels omit much. **Our headline uses server settings that we inferred** from InferenceX's launch
+# scripts and AIConfigurator's generator, such as the tokens in a step and the cache's precision.
+# AIConfigurator is not given those, and is not calibrated. "Labels only" is our error without them. In both
+# we describe the client, with the true mean lengths where AIConfigurator gets the labelled ones, and assume
+# an FP8 cache with quantised weights unless a script says otherwise.
 
 # %%
-axes = plots.figure(2, 2, height=6.2, sharex="row", sharey="row")
-colours = plots.palette(FRAMEWORKS.values())
-for ax, (time, prefix) in zip(
-    axes, [(time, prefix) for time in TIMES for prefix in ("", "peer_")], strict=True
-):
-    measured = f"measured_{time}_ms"
-    for name, colour in colours.items():
-        rows = shared[shared.Framework == name]
-        ax.scatter(
-            rows[measured], rows[f"{prefix}{time}_ms"], s=5, color=colour, alpha=0.5, linewidth=0, label=name
-        )
-    ax.tick_params(labelsize=7.5)
-    ends = [shared[measured].min(), shared[measured].max()]
-    ax.plot(ends, ends, color="black", linewidth=0.8)
-    plots.log_axes(ax, "time", "time").set(
-        title=f"{METHODS[prefix]}: {percent(error(shared, prefix)[time], 1)}",
-        xlabel=f"Measured {TIMES[time]}",
-        ylabel="" if prefix else f"Predicted {TIMES[time]}",
-    )
-axes[0].figure.legend(
-    *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, markerscale=3
-)
-show_figure(
-    axes[0],
-    "Predicted against measured, with the median error above each panel. Below the line is too hopeful.",
-    f"Four log-log scatter plots. Our median error is {both(ours)}; AIConfigurator's is {both(peer)}.",
-)
-summary = pd.DataFrame(
-    {
-        method: {
-            f"{label} {name}": errors(shared, prefix)[time].quantile(share)
-            for time, label in TIMES.items()
-            for name, share in (("median", 0.5), ("90th percentile", 0.9))
-        }
-        for prefix, method in METHODS.items()
-    }
-).T
-show_table(
-    summary.rename_axis("Method"),
-    "Error as a share of the measurement.",
-    formats=dict.fromkeys(summary, ".1%"),
-)
-verdicts = {time: "lower" if plain[time] < peer[time] else "higher" for time in TIMES}
-peak, raw_peak = error(shared, "peak_"), error(shared, "uncalibrated_peak_")
+runs, constants = published("serving"), published("serving_constants").set_index("framework")
+if recompute:  # "Labels only" and AIConfigurator's answers stay as published
+    timed = calibration.time_runs(runs)
+    runs = runs.assign(**calibration.score_runs(timed))
+    runs = runs.assign(**calibration.predict_runs(timed, "origin", "new_origin_"))
+    runs = runs.assign(**calibration.is_covered(runs).add_suffix("_covered"))
+    fitted = calibration.fit_frameworks(timed)
+    constants = pd.DataFrame(fitted.values(), index=list(fitted))
+runs["framework"] = runs.framework.map(FRAMEWORKS)
+
+# %% tags=["show-input"]
+from kernelscale.serving.calibration import errors
+
+METHODS = {
+    "": "Ours",
+    "labels_only_": "Ours, labels only",
+    "new_origin_": "Ours, one origin left out",
+    "uncalibrated_": "Ours, with no constants",
+    "peak_": "Peak rates, with constants",
+    "uncalibrated_peak_": "Peak rates alone",
+    "peer_": "AIConfigurator",
+}
+main = runs[runs["sample"] == "main"]  # the runs of one server
+shared = main.dropna(subset=["tpot_ms", "peer_tpot_ms"])
+medians = {name: errors(shared, prefix).median() for prefix, name in METHODS.items()}
+medians = pd.DataFrame(medians).T
+
+# %%
+show_shares(medians[list(TIMES)], f"Median error on the {count(len(shared), 'run')} that both tools answer.")
 say(f"""
-    Our median error is **{both(ours)}**, against AIConfigurator's {both(peer)}. Without calibration ours is
-    {verdicts["tpot"]} than AIConfigurator's for TPOT, and **{verdicts["ttft"]} for TTFT**. A first token
-    waits for the client, the web server and other prompts, and no kernel table knows about those.
-
-    Do the kernel tables earn their keep? Replace every one with the GPU's peak rates, and the error in TPOT
-    is {percent(raw_peak.tpot)}. Fit the three constants to that, and it is {percent(peak.tpot)}, or
-    {times(peak.tpot / ours.tpot)} the error with tables.
-
-    ## By model, GPU and framework
+    Of {count(len(main), "run")} of {count(main.model.nunique(), "model")}, we answer
+    {count(main.tpot_ms.count())} and AIConfigurator {count(main.peer_tpot_ms.count())}. Our median error is
+    **{both(medians.loc["Ours"])}**, or {both(medians.loc["Ours, labels only"])} from the labels only.
 """)
 
-# %%
-groups = [(name, rows) for column in ("Model", "GPU", "Framework") for name, rows in shared.groupby(column)]
-places = np.arange(len(groups)) + 0.6 * np.repeat(range(3), shared[["Model", "GPU", "Framework"]].nunique())
-axes = plots.figure(2, height=4.2, sharey=True)
-for ax, (time, label) in zip(axes, TIMES.items(), strict=True):
-    for prefix, method in METHODS.items():
-        values = [100 * error(rows, prefix)[time] for _, rows in groups]
-        ax.plot(values, places, linestyle="", markersize=5, label=method, **STYLES[prefix])
-    ax.set(xlabel=f"Median error in {label} (%)", xlim=(0, None), ylim=(places[-1] + 0.6, -0.6))
-axes[0].set_yticks(places, [f"{name} ({len(rows)})" for name, rows in groups])
-axes[0].figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
-show_figure(
-    axes[0],
-    "The same runs, grouped three ways, with the number of runs in brackets. Further left is better.",
-    "Dot plots of median error in TPOT and TTFT for each model, GPU and framework, for three methods.",
-)
-lost = {
-    label: listed(text(name) for name, rows in groups if error(rows)[time] > error(rows, "peer_")[time])
-    for time, label in TIMES.items()
-}
-say(
-    " ".join(
-        f"In {label}, **we lose on {names}**." if names else f"In {label}, we lead in every group."
-        for label, names in lost.items()
-    )
-)
+# %% [markdown]
+# Leaving out an *origin* predicts NVIDIA's runs from InferenceX's and the reverse. It is the nearer test of
+# a new harness. *Peak rates* replace every kernel table by the GPU's datasheet, to show what the tables add.
+#
+# ### Where do we lose?
+
+
+# %% tags=["show-input"]
+def compare(rows):
+    prefixes = ["", "labels_only_", "peer_"]
+    table = {METHODS[prefix]: errors(rows, prefix).median() for prefix in prefixes}
+    return pd.DataFrame(table).T.rename_axis("method")
+
+
+groups = pd.concat(shared.groupby(by).apply(compare) for by in ["model", "framework"])
+groups = groups.rename_axis(["group", "method"])
+
 
 # %%
-campaigns = main.groupby("Case")
-worst = pd.DataFrame(
-    {
-        "Runs": campaigns.size(),
-        "Ours": campaigns.ratio.median(),
-        "Uncalibrated": campaigns.apply(
-            lambda rows: (rows.uncalibrated_tpot_ms / rows.measured_tpot_ms).median()
-        ),
-        "AIConfigurator": campaigns.apply(lambda rows: (rows.peer_tpot_ms / rows.measured_tpot_ms).median()),
-    }
+style = {"markers": ["o", "s", "D"], "linestyle": "", "markersize": 3.5, "dodge": 0.4}
+colours = [plots.colour(OURS), plots.colour("overhead"), plots.colour(PEER)]
+points = (100 * groups).reset_index()
+axes = plots.figure(2, height=4.6, sharey=True)
+for ax, (time, label) in zip(axes, TIMES.items(), strict=True):
+    sns.pointplot(points, x=time, y="group", hue="method", palette=colours, ax=ax, **style)
+    ax.set(xlabel=f"Median error in {label} (%)", ylabel="", xlim=(0, None))
+    ax.get_legend().remove()
+    ax.grid(axis="y", visible=True)
+ax.figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+show_figure(
+    ax,
+    "The same runs by model, then by framework. Further left is better.",
+    "Dot plots of median error in TPOT and TTFT for each model and framework, ours beside AIConfigurator's.",
 )
-worst = worst.loc[np.log(worst.Ours).abs().nlargest(5).index]
-say("## What do we miss?")
-show_table(
-    worst,
-    "The five cases with the largest bias: the median of predicted over measured TPOT.",
-    formats=dict.fromkeys(worst.columns[1:], times),
-)
-sglang = shared[shared.framework == "sglang"]
-waits = (sglang.ttft_ms / sglang.measured_ttft_ms).groupby(sglang.Model).median()
-measured_life_ms, least_life_ms = (
+
+
+def losses(table, method="Ours"):
+    """Each group and time in which AIConfigurator has the smaller error."""
+    ours, peer = (table.xs(name, level="method").stack() for name in (method, "AIConfigurator"))
+    return listed(
+        f"{text(group)} in {TIMES[time]} ({percent(error, 1)} against {percent(peer[group, time], 1)})"
+        for (group, time), error in ours[ours > peer].items()
+    )
+
+
+hardest = groups.xs("Ours", level="method").tpot.idxmax()
+say(f"""
+    We lose on **{losses(groups) or "no group"}**. From the labels only, we lose on
+    {losses(groups, "Ours, labels only") or "no group"}. Our own worst TPOT is on {text(hardest)}.
+""")
+
+# %% [markdown]
+# The causes of our misses are guesses, since the runs do not record them:
+#
+# - **Unlabelled features.** Some of DeepSeek's runs probably used speculative decoding or attention DP.
+# - **Old frameworks.** The tables come from one recent version of each, and the runs from many.
+# - **Runs that beat the hardware.** Their prompts may have hit a prefix cache, or fewer requests were in
+#   flight than stated. They stay in every score, and we can count them:
+
+# %%
+measured_ms, least_ms = (
     main[f"{prefix}_ttft_ms"] + (main.osl - 1) * main[f"{prefix}_tpot_ms"]
     for prefix in ("measured", "uncalibrated_peak")
 )
-impossible = main[(measured_life_ms < least_life_ms) & (main.batch <= main.max_batch)]
-undivided = shared[shared.dp == 1]
-queued = main[main.batch > main.max_batch]
-say(f"""
-    **How requests arrive.** The burst share belongs to the load generator more than to the framework, and the
-    runs do not record it. Take SGLang, which has only {count(sglang.Model.nunique(), "model")}
-    here. With constants from the others, we predict {times(waits.max())} the measured TTFT for
-    {text(waits.idxmax())} and {times(waits.min())} for {text(waits.idxmin())}. Our guess is that the first
-    had spread-out arrivals and the second had bursts. Calibration
-    takes SGLang's error in TPOT from {percent(error(sglang, "uncalibrated_").tpot)} to
-    {percent(error(sglang).tpot)}. If you know your traffic, set `burst_share` yourself.
+too_fast = (measured_ms < least_ms) & (main.batch <= main.max_batch)
+say(f"In {count(too_fast.sum(), 'run')}, a request ended sooner than the GPU's peak rates allow.")
 
-    **Versions.** The tables come from one recent version of each framework. The runs name
-    {count(main.version.nunique())} versions, and {count(main.version.isna().sum())} runs name none. A kernel
-    that has since been tuned makes us too hopeful about an old run.
-
-    **Settings that were not recorded.** We assume an FP8 cache with quantised weights, 16-bit weights where
-    the label is empty, and 8,192 prompt tokens a step. With a 16-bit cache everywhere, the error in TPOT
-    would be {percent(error(shared, "wide_cache_").tpot, 1)}. Some labels count the GPUs twice, and we correct
-    those by a rule in `benchmarks/serving.py`. They are the runs with data-parallel attention, and may have
-    misled AIConfigurator. Without them its error in TPOT is {percent(error(undivided, "peer_").tpot, 1)},
-    and ours {percent(error(undivided).tpot, 1)}.
-""")
-if len(impossible):
-    (model, framework), most = next(iter(impossible.value_counts(["Model", "Framework"]).items()))
-    say(f"""
-        **Runs that beat the hardware.** In {count(len(impossible), "run")}, {count(most)} of them
-        {text(model)} on {framework}, a request was over sooner than the stated work would allow at the
-        GPU's peak rates. Our guess is that their prompts hit a prefix cache, or that fewer requests were in
-        flight than stated. They stay in every score.
-    """)
-if len(queued):
-    say(f"""
-        **Full memory.** By our count, {count(len(queued), "run")} had more requests than fit, so that some
-        had to queue. There TTFT hangs on the exact capacity, and our median error in it is
-        {percent(error(queued).ttft)}.
-    """)
-rest = main.drop(shared.index)
-say(f"""
-    Of the {count(len(rest), "run")} that AIConfigurator does not answer, we answer
-    {count(rest.tpot_ms.notna().sum())}, with a median error of {both(error(rest))}.
-""")
-
-# %%
-fresh = runs[runs["sample"] != MAIN]
-deepseek = fresh[fresh["sample"] == "DeepSeek-V3"]
-say("""
-    ## Runs that played no part in the design
-
-    Two more sets of runs guided neither the formula nor the constants. One is DeepSeek-V3, whose latent
-    attention and shared experts no model above has. The other is the models above on other GPUs. We have no
-    predictions from AIConfigurator for either.
-""")
-table = pd.DataFrame(
-    {"Case": case, "Runs": len(rows)}
-    | {
-        label: f"{percent(error(rows)[time])} ({percent(error(rows, 'uncalibrated_')[time])})"
-        for time, label in TIMES.items()
-    }
-    for case, rows in fresh.groupby("Case")
-)
-show_table(table, "Median error on fresh runs, with the uncalibrated error in brackets.")
-keys = ["model", "gpu", "framework", "dtype", "tp", "ep", "dp", "batch", "isl", "osl"]
-twice = fresh.groupby(keys).filter(lambda rows: len(rows) == 2).groupby(keys).measured_tpot_ms
-disagreement = twice.max() / twice.min()
-erratic = disagreement.idxmax()
-hardest = max((rows for _, rows in deepseek.groupby("Case")), key=lambda rows: error(rows).tpot)
-say(f"""
-    DeepSeek-V3's {count(len(deepseek), "run")} have a median error of **{both(error(deepseek))}**, and the
-    {count(len(fresh) - len(deepseek))} on other GPUs {both(error(fresh.drop(deepseek.index)))}. DeepSeek-V3
-    is worst on {hardest.Framework.iloc[0]} and {hardest.GPU.iloc[0]}. Had we assumed a 16-bit cache there,
-    the {percent(error(hardest).tpot)} would be {percent(error(hardest, "wide_cache_").tpot)}, so name your
-    `kv_dtype`. Some measurements are erratic themselves: one setting of {text(erratic[0])} on
-    {code(erratic[1])} was run twice, with TPOTs {times(disagreement.max())} apart.
-
-    **No run here checks windowed, sparse or linear attention, or the Mamba2 hybrids.** Treat an estimate for
-    one as unvalidated. [The list of models](models.ipynb) says how much of each one's time a table backs.
-
-    ## Does the interval hold?
-
-    A framework's 90% interval spans the middle 90% of its held-out errors, and is never narrower than that of
-    all frameworks together. We added that floor after seeing how often the interval missed without it. To
-    test the interval, we build each model's from the other models' errors.
-""")
-sets = {**dict(list(main.groupby("Framework"))), "All of these": main, "Fresh runs": fresh}
-coverage = pd.DataFrame({name: covered.loc[rows.index].mean() for name, rows in sets.items()}).T
-show_table(
-    coverage[list(TIMES)].rename(columns=TIMES).rename_axis("Runs"),
-    "The share of runs inside their 90% interval.",
-    formats=dict.fromkeys(TIMES.values(), percent),
-)
-weakest = coverage.tpot.idxmin()
-say(f"""
-    For a model that it has not seen, the interval on TPOT holds {percent(coverage.tpot["All of these"])} of
-    the time. It is weakest for {weakest}, at {percent(coverage.tpot[weakest])}. Runs of one model miss
-    together, so a handful of models says less than the number of runs suggests.
-
-    ## What to remember
-
-    Expect TPOT within {percent(ours.tpot)} half of the time, and within
-    {percent(summary.loc["Ours", "TPOT 90th percentile"])} nine times in ten. For TTFT the figures are
-    {percent(ours.ttft)} and {percent(summary.loc["Ours", "TTFT 90th percentile"])}: it depends on your client
-    as much as on your GPU. Trust the interval on TPOT least for {weakest}, where it held
-    {percent(coverage.tpot[weakest])} of the runs.
-
-    Every run and prediction ships with the package, so you can score the slice that resembles your server.
-""")
+# %% [markdown]
+# ### Disaggregated runs
+#
+# The collection's runs with prefill workers never set a constant.
 
 # %% tags=["show-input"]
-mine = published("serving").query("framework == 'vllm' and batch >= 32")
-typical = errors(mine).tpot.median()
-print(f"Median error in TPOT over {len(mine)} runs: {typical:.1%}")
+disaggregated = runs[runs["sample"] != "main"]
+answered = disaggregated.dropna(subset=["tpot_ms", "peer_tpot_ms"])
+by_framework = answered.groupby("framework").apply(compare)
 
 # %%
-repeats = main.groupby(keys).filter(lambda rows: len(rows) > 1).groupby(keys)
-spread = repeats[["measured_tpot_ms", "measured_ttft_ms"]].agg(lambda ms: ms.max() / ms.min() - 1).median()
+table = pd.concat([pd.concat({"All": compare(answered)}), by_framework])
+show_shares(
+    table.drop("Ours, labels only", level=1)[list(TIMES)].rename_axis(["Framework", "Method"]),
+    f"Median error on the {count(len(answered), 'run')} that both answer. Ours use the labels only.",
+)
+say(f"""
+    We answer {count(disaggregated.tpot_ms.count())} of {count(len(disaggregated))}, with a median error of
+    {both(errors(disaggregated).median())}. We lose on **{losses(by_framework) or "no framework"}**.
+""")
+
+# %% [markdown]
+# ## Does the interval hold?
+#
+# A 90% interval is as wide as the errors on left-out models demand. It grows with experts and with many
+# users, and in TTFT for a benchmark of equal lengths. To test it, we build each model's from the others'
+# errors.
+
+
+# %% tags=["show-input"]
+def coverage(rows):
+    return pd.Series({time: rows[f"{time}_covered"].mean() for time in TIMES})
+
+
+kinds = {"One server": coverage(main), "Disaggregated": coverage(disaggregated)}
+covered = pd.concat([pd.DataFrame(kinds).T, main.groupby("framework").apply(coverage)])
+by_model = main.groupby("model").apply(coverage)
+
+# %%
+show_shares(covered, "The share of runs inside their 90% interval. The frameworks' rows are of one server.")
+by_model.loc["the outside server"] = summary(single, "{}_covered")
+shares = by_model.stack()
+
+
+def named(cases):
+    return listed(
+        f"{text(name)} in {TIMES[time]} ({percent(share, 1)})" for (name, time), share in cases.items()
+    )
+
+
+say(f"""
+    Runs of one model miss together. The interval is **too narrow**, holding under 80%, for
+    {named(shares[shares < 0.8]) or "no model"}. It is **too wide**, holding over 98%, for
+    {named(shares[shares > 0.98]) or "no model"}.
+""")
+
+# %% [markdown]
+# A feature that no run behind the constants had, such as prefill workers, widens the interval by a guess. We
+# raised that guess after seeing too few disaggregated TTFTs covered, so their coverage is no clean test.
+#
+# ## What was fitted?
+#
+# No constant belongs to a model or to a client. Each is a cost of the server that no kernel table times.
+
+# %%
+COSTS = {
+    "kernel_gap_ms": "Gap between two kernels",
+    "launch_ms": "Launch outside a CUDA graph",
+    "sequence_overhead_ms": "Host's work per running request and step",
+    "request_overhead_ms": "HTTP and the like, per request",
+    "token_overhead_ms": "Tokenising, per token",
+}
+costs = constants[list(COSTS)].map(duration).rename(columns=COSTS)
+costs.insert(3, "A prompt's kernels, slower by", constants.prefill_slowdown.map(percent))
+show_table(costs.rename(index=FRAMEWORKS).T, "The constants. The last two are not fitted.")
+others_ms = constants.launch_ms.drop("sglang").mean()
+say(f"""
+    SGLang's launch cost is {times(constants.launch_ms["sglang"] / others_ms)} the others'. It comes mostly
+    from three large models with experts, so it may not suit a small dense one.
+""")
+
+# %% [markdown]
+# A loaded server hides the last two. One is what remains of a published TTFT with almost no work on the GPU,
+# and the other is our timing of a tokeniser; [Sources](../book/reference/sources.md) has both.
+#
+# ## What did the runs guide?
+#
+# Leaving a model out protects the constants' values, and nothing else. **The collection's runs also guided
+# the model's form.** We chose which constants there are, which the frameworks share, and what widens an
+# interval, while looking at the left-out scores of about 25 variants. So those scores are somewhat
+# optimistic. We also changed seven rules of a step's time after seeing the runs. None has a fitted constant:
+#
+# 1. vLLM's latent decode module loses the floor that its unfused norms set.
+# 2. Sparse prefill loses the host's floor that is in its rows.
+# 3. Latent decode with an FP8 cache is no slower than with 16 bits.
+# 4. A shared expert overlaps the routed ones, up to 256 tokens.
+# 5. Block-FP8 GEMMs keep their quantising launch.
+# 6. MiniMax's QK norm adds an all-reduce.
+# 7. Experts behind an all-to-all use the tables for wide expert parallelism. This one followed the
+#    disaggregated runs.
+#
+# ## What do five runs of your own buy?
+#
+# Calibrate on five of an outside source's runs, drawn at random, and predict the rest. Repeat that 20 times.
+
+# %%
+FIVE = {"Error before": "{}_error", "Error after": "five_{}_error", "Inside the interval": "five_{}_covered"}
+table = {
+    (name, label): summary(source, column)
+    for name, source in (("One server", single), ("Disaggregated", split))
+    for label, column in FIVE.items()
+}
+table = pd.DataFrame(table).T.rename_axis(["Runs", "Figure"])
+show_shares(table, "Median error and coverage, in the median draw. Calibration can also make a time worse.")
+say(f"""
+    The choice of runs matters. In the worst draw, the error in TPOT is
+    {percent(single.five_worst_tpot_error)} on one server and {percent(split.five_worst_tpot_error)} on the
+    disaggregated runs.
+""")
+
+# %% [markdown]
+# ## What to remember
+#
+# - Trust TPOT more than TTFT, which hangs on the client and on settings that people rarely record.
+# - Trust one server more than a disaggregated deployment.
+# - Give the estimate your server's real settings, and
+#   [check it against your own benchmark](check_benchmark.ipynb).
+
+# %%
+keys = ["config", "gpu", "framework", "dtype", "tp", "ep", "dp", "batch", "isl", "osl"]
+repeats = main[main.duplicated(keys, keep=False)].groupby(keys, dropna=False)
+times_ms = repeats[["measured_tpot_ms", "measured_ttft_ms"]]
+spread = np.median(times_ms.max() / times_ms.min() - 1, axis=0)
 exercise(
     1,
-    "Some settings were measured more than once. How well do the measurements agree with each other?",
+    'Some settings in `published("serving")` were measured more than once. How well do they agree?',
     f"""
-    There are {count(repeats.ngroups)} such settings. In the median one, the slowest run is
-    {percent(spread.measured_tpot_ms)} above the fastest in TPOT, and {percent(spread.measured_ttft_ms)} in
-    TTFT. No estimate from these settings alone could remove that part of the error.
-    """,
-)
-keys.remove("tp")
-dense = main[(main.ep == 1) & (main.dp == 1)].groupby([*keys, "tp"])[["measured_tpot_ms", "tpot_ms"]].median()
-gains = (dense / dense.groupby(keys).shift()).dropna()
-exercise(
-    2,
-    "You want to know by what factor more GPUs would cut TPOT. Is that easier to predict than the time?",
-    f"""
-    Take the {count(len(gains), "pair")} of settings that differ only by one step in {code("tp")}. The median
-    error in the ratio of their TPOTs is {percent(errors(gains).tpot.median())},
-    against {percent(error(main).tpot)} in the times themselves. Whatever bias two runs share cancels in
-    their ratio.
+    There are {count(repeats.ngroups)} such settings. In the median one, the slowest run is above the fastest
+    by {both(pd.Series(spread, list(TIMES)))}. No estimate from these settings alone could remove that.
     """,
 )

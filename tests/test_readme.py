@@ -39,10 +39,8 @@ def test_every_relative_link_leads_to_a_file():
     assert [link for link in links if not (ROOT / link).exists()] == []
 
 
-def test_the_headline_figures_are_the_published_ones():
-    sweep, runs = published("sweep"), published("serving")
-    runs = runs[runs["sample"] == MAIN].dropna(subset="peer_tpot_ms")
-    ours, plain, peer = (errors(runs, prefix).median() for prefix in ("", "uncalibrated_", "peer_"))
+def test_the_kernel_figures_are_the_published_ones():
+    sweep = published("sweep")
     figures = [
         *(
             f"| {geometric_mean(error_ratios(published(name))):.2f}× |"
@@ -50,7 +48,25 @@ def test_the_headline_figures_are_the_published_ones():
         ),
         f"of {len(sweep)}:",
         f"| {sweep.gaps_median.median():.1f}% and {sweep.beyond_median.median():.1f}% |",
-        f"on {len(runs):,} serving runs",
-        *(f"| {ours[t]:.1%} calibrated, {plain[t]:.1%} not | {peer[t]:.1%} |" for t in ("tpot", "ttft")),
     ]
     assert [figure for figure in figures if figure not in README] == []
+
+
+def serving_rows():
+    """The end of each row of the table of serving errors, from the number of runs on."""
+
+    def row(runs, *shares):
+        return f"| {runs:,} | {{:.1%}}, {{:.1%}} | {{:.1%}}, {{:.1%}} |".format(*shares)
+
+    columns = ["runs", "tpot_error", "ttft_error", "peer_tpot_error", "peer_ttft_error"]
+    rows = [row(*source) for source in published("serving_outside")[columns].itertuples(index=False)]
+    shared = published("serving").dropna(subset=["tpot_ms", "peer_tpot_ms"])
+    is_main = shared["sample"] == MAIN
+    for runs, prefix in ((shared[is_main], ""), (shared[is_main], "labels_only_"), (shared[~is_main], "")):
+        ours, peer = errors(runs, prefix).median(), errors(runs, "peer_").median()
+        rows.append(row(len(runs), ours.tpot, ours.ttft, peer.tpot, peer.ttft))
+    return rows
+
+
+def test_the_serving_figures_are_the_published_ones():
+    assert re.findall(r"\| [\d,]+ \| [\d.]+%, .*", README) == serving_rows()
