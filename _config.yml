@@ -16,7 +16,7 @@ parse:
   myst_enable_extensions: [colon_fence, deflist, dollarmath]
 
 html:
-  extra_footer: Measurements by NVIDIA, from AIConfigurator, under the Apache License 2.0.
+  extra_footer: Kernel measurements by NVIDIA, from AIConfigurator, under the Apache License 2.0.
 
 repository:
   url: ""

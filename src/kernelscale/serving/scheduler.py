@@ -45,7 +45,7 @@ def serve(times: StepTimes, traffic: Traffic, constants: Constants) -> Outcome:
 
     A constant may be an array too.
     """
-    constants = Constants(*np.broadcast_arrays(*constants, traffic.osl)[:-1])
+    constants = Constants._make(np.broadcast_to(value, len(traffic.osl)) for value in constants)
     outcome = np.empty((len(Outcome._fields), len(traffic.osl)))
     is_disaggregated = traffic.prefill_workers > 0
     for kind, chosen in ((Colocated, ~is_disaggregated), (Disaggregated, is_disaggregated)):
