@@ -82,7 +82,7 @@ def built_in(framework: str) -> tuple[Constants, Widths]:
     >>> built_in("vllm")[0].burst_share
     0.0
     """
-    rows = pd.read_csv(CONSTANTS_FILE, index_col="framework")
+    rows = pd.read_csv(CONSTANTS_FILE, index_col="framework").astype(float)
     if framework not in rows.index:
         raise KernelscaleError(f"No serving runs calibrate {framework!r}. {choices(framework, rows.index)}")
     row = rows.to_dict("index")[framework]
