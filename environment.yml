@@ -1,6 +1,6 @@
 # From the top of a checkout:
 #   micromamba create -f environment.yml && micromamba activate kernelscale
-#   python -m kernelscale.publish    # builds the book into _build/html
+#   python book/_ext/build_book.py    # builds the book into _build/html
 # Conda supplies Python; pip installs the same pinned versions that `make book` uses.
 name: kernelscale
 channels:
@@ -10,4 +10,4 @@ dependencies:
   - pip
   - pip:
       - --constraint constraints.txt
-      - --editable .[book,test]
+      - --editable .[book,test,upstream]

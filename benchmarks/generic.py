@@ -23,7 +23,7 @@ from benchmarks.scoring import RESULTS, write
 from kernelscale.analysis.baselines import interpolate, spline
 from kernelscale.holdouts import fit_and_predict, holdouts, metrics, predict_fold
 from kernelscale.measurements import read_measurements
-from kernelscale.shapes import whole_curves
+from kernelscale.measurements.shapes import whole_curves
 from kernelscale.tables import BUNDLED
 from kernelscale.tables.collection import data_folder
 

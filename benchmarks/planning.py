@@ -24,7 +24,7 @@ import pandas as pd
 import kernelscale as ks
 from benchmarks.other_tables import thin
 from benchmarks.scoring import write
-from kernelscale.experiments.plan_replay import replay
+from kernelscale.analysis.plan_replay import replay
 
 BUNDLED = ("moe", "prefill_attention")
 OTHERS = (
@@ -62,7 +62,7 @@ def replay_table(name: str) -> pd.DataFrame:
 def main() -> None:
     """Write `planning.csv` and `planning_more.csv`."""
     runs = pd.concat(map(replay_table, BUNDLED + OTHERS)).set_index(["table", "role"]).round(3).reset_index()
-    # Copies of the released chapter read the first file, and know only the bundled tables' families.
+    # The first file has the families of the bundled tables, and the second has the others.
     is_known = runs.table.str.endswith(BUNDLED)
     write("planning", runs[is_known])
     write("planning_more", runs[~is_known])

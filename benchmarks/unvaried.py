@@ -18,8 +18,8 @@ from statsmodels.regression.quantile_regression import QuantReg
 import kernelscale as ks
 from benchmarks.scoring import write
 from benchmarks.sweep import GUIDED
+from kernelscale.estimator.fitting import fit_measurements
 from kernelscale.experiments.unvaried import hide_column
-from kernelscale.fitting import fit_measurements
 from kernelscale.holdouts import metrics
 from kernelscale.measurements import read_measurements
 from kernelscale.tables import BUNDLED

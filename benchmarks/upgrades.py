@@ -14,7 +14,7 @@ from kernelscale.devices import find_device
 from kernelscale.experiments.upgrades import KERNELS, regimes, speedups
 from kernelscale.labels import rows_like
 from kernelscale.measurements import Measurements, read_measurements, work
-from kernelscale.shapes import number_curves
+from kernelscale.measurements.shapes import number_curves
 from kernelscale.tables.collection import entries
 
 # The A100 shares no version with the H100, and the B60 has no successor.

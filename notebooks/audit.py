@@ -51,9 +51,9 @@ show_figure(ax, "The flagged row is ringed.", "One point stands above three curv
 
 # %%
 from kernelscale.analysis.audit import checks, hardware, neighbours
+from kernelscale.measurements.units import PLAUSIBLE
 from kernelscale.publish.phrases import exercise, listed, tally, times
 from kernelscale.publish.prose import code, count, duration, number, percent, say
-from kernelscale.units import PLAUSIBLE
 
 say(f"It takes **{duration(odd.latency_ms)}**, where its neighbours suggest {duration(odd.expected_ms)}.")
 

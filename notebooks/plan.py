@@ -27,7 +27,7 @@ import seaborn as sns
 
 import kernelscale as ks
 from kernelscale import plots
-from kernelscale.experiments.plan_replay import replay
+from kernelscale.analysis.plan_replay import replay
 from kernelscale.experiments.scorecard import published
 from kernelscale.measurements import prepare
 from kernelscale.publish.phrases import exercise

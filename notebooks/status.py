@@ -40,11 +40,11 @@ import jupytext
 import pandas as pd
 
 import kernelscale as ks
+from kernelscale.estimator.saving import FORMAT_VERSION
 from kernelscale.files import resource
 from kernelscale.publish.page import needs_collection
 from kernelscale.publish.phrases import listed, tally, times
 from kernelscale.publish.prose import code, count, number, say, show_table, text
-from kernelscale.saving import FORMAT_VERSION
 from kernelscale.tables import BUNDLED, has_collection
 from kernelscale.tables.collection import FOLDER_VARIABLE
 

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale import cache, fitting
+from kernelscale import cache
+from kernelscale.estimator import fitting
 from kernelscale.tables.collection import FOLDER_VARIABLE
 
 SHAPE = {"num_tokens": 300, "num_heads": 16}

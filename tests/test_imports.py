@@ -9,13 +9,8 @@ import kernelscale as ks
 
 HEAVY = {"IPython", "jupytext", "matplotlib", "papermill", "scipy", "seaborn", "statsmodels"}
 PACKAGE = Path(ks.__file__).parent
-# Modules that only keep a released address alive. Nothing in the package may use them.
-ADDRESSES = [
-    "analysis.audit.planting", "analysis.compare_changes", "analysis.plan_candidates", "analysis.plan_replay",
-    "analysis.scorecard", "analysis.transfer_trial",
-]  # fmt: skip
 LAYERS = [
-    ["__main__", *ADDRESSES],
+    ["__main__"],
     ["cli"],
     ["publish"],
     ["plots"],
@@ -23,18 +18,7 @@ LAYERS = [
     ["experiments"],
     ["serving"],
     ["analysis"],
-    [
-        "holdouts",
-        "cache",
-        "fitting",
-        "estimator",
-        "carried",
-        "summary",
-        "saving",
-        "measurements",
-        "units",
-        "shapes",
-    ],
+    ["holdouts", "cache", "estimator", "summary", "measurements"],
     ["_fit"],
     ["tables"],
     ["kernels"],
@@ -43,7 +27,7 @@ LAYERS = [
 
 
 def layer(module):
-    name = module if module in ADDRESSES else module.partition(".")[0]
+    name = module.partition(".")[0]
     (position,) = [position for position, names in enumerate(LAYERS) if name in names]
     return position
 

@@ -8,7 +8,7 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.kernels import FAMILIES, Shape, recognise
-from kernelscale.shapes import shape_columns
+from kernelscale.measurements.shapes import shape_columns
 
 BUNDLED = ["moe", "mla_decode", "mla_bmm", "prefill_attention", "mamba2"]
 TRTLLM, SGLANG = "h200_sxm/trtllm/1.3.0rc20", "h200_sxm/sglang/0.5.14"

@@ -1,4 +1,4 @@
-"""Programs and notebooks written against the release keep working. fixtures/pin_names.py made the list.
+"""Programs that follow the release's user docs keep working. fixtures/pin_names.py made the list.
 
 Names and optional arguments may be added. If this fails, bring the name back: do not make the list again.
 """
@@ -19,10 +19,6 @@ LLAMA = {
     "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
     "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
 }  # fmt: skip
-# A default that gave wrong results: memory is counted as the framework does, unless this share is given.
-RELEASED["command kernelscale model"].remove("--memory-share defaults to 0.9")
-# So did this one: the tokens of a step are the framework's own on that GPU.
-RELEASED["command kernelscale model"].remove("--chunk-tokens defaults to 8192")
 WORK = {"batch": 32, "isl": 2048, "osl": 256}
 
 

@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale import kernels, saving
+from kernelscale import kernels
+from kernelscale.estimator import saving
+from kernelscale.estimator.saving import FORMAT_VERSION
 from kernelscale.measurements import prepare
-from kernelscale.saving import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -4,9 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kernelscale.publish.explorer_views import MOE_MODELS
-
-_MOE_MODELS = MOE_MODELS | {(2880, 2880, 4, 128): "gpt-oss-120b"}
+# By hidden_size, inter_size, topk and num_experts.
+_MOE_MODELS: dict[tuple[int, ...], str] = {
+    (2048, 768, 8, 128): "Qwen3-30B",
+    (2880, 2880, 4, 128): "gpt-oss-120b",
+    (4096, 1536, 8, 128): "Qwen3-235B",
+    (4096, 14336, 2, 8): "Mixtral-8x7B",
+    (6144, 2560, 8, 160): "Qwen3-480B",
+    (6144, 16384, 2, 8): "Mixtral-8x22B",
+    (7168, 2048, 8, 256): "DeepSeek-V3",
+    (7168, 2048, 8, 384): "Kimi-K2",
+}
 _MAMBA2_MODELS: dict[tuple[int, ...], str] = {
     (64, 64, 128, 8, 128): "Nemotron 3 Nano",
     (128, 64, 128, 8, 128): "Nemotron 3 Super",

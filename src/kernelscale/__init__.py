@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kernelscale.analysis.transfer import transfer
     from kernelscale.cache import cached_fit, estimate
     from kernelscale.estimator import Estimate, Estimator
-    from kernelscale.fitting import fit
+    from kernelscale.estimator.fitting import fit
     from kernelscale.holdouts import held_out, score
     from kernelscale.measurements import work
     from kernelscale.serving import calibrate_serving, estimate_serving, read_model, size, sweep_serving
@@ -36,7 +36,7 @@ _MODULES = {
     "compare": "analysis.compare",
     "estimate": "cache",
     "estimate_serving": "serving",
-    "fit": "fitting",
+    "fit": "estimator.fitting",
     "held_out": "holdouts",
     "load": "tables",
     "plan": "analysis.plan",

@@ -21,7 +21,7 @@ from kernelscale.tables import BUNDLED, Source, Table, checksum, read_table
 from kernelscale.tables.collection import KINDS, is_name
 
 CACHE_VARIABLE = "KERNELSCALE_CACHE"
-_FITTING_CODE = ("*.py", "_fit/*.py", "kernels/*.py", "tables/**/*.py")
+_FITTING_CODE = ("*.py", "_fit/*.py", "estimator/*.py", "measurements/*.py", "kernels/*.py", "tables/**/*.py")
 _OUR_FAMILIES = {GENERIC, *KINDS.values()}  # by name, since a user's may borrow the functions of ours
 _IN_MEMORY = 32
 _TABLES_IN_MEMORY = 16  # about as many as one model needs on one stack
@@ -110,7 +110,7 @@ def find_fit(
         reading = cached_table(table, family).warnings if may_warn else ()
         cached = CachedFit(estimator, (*reading, *estimator.warnings))
     else:
-        from kernelscale.fitting import fit_measurements
+        from kernelscale.estimator.fitting import fit_measurements
 
         measurements = check_measurements(cached_table(table, family), only)
         estimator = fit_measurements(measurements, correction=correction, calibrate=calibrate)
@@ -132,7 +132,7 @@ def fit_together(fits: Iterable[LazyFit]) -> None:
         return
     from joblib import Parallel, delayed
 
-    from kernelscale.fitting import THREAD_POOLS
+    from kernelscale.estimator.fitting import THREAD_POOLS
 
     # The limit holds for the whole process, so the first fit to end must not lift it for the others.
     with THREAD_POOLS.limit(limits=1):

@@ -11,8 +11,8 @@ from kernelscale.errors import KernelscaleError
 LARGEST = 2**40  # far above any real dimension, and low enough that no count overflows
 
 
-def as_number(name: str, value: Any) -> float:
-    """One value as a float. Digits given as text count, and booleans do not.
+def as_number(name: str, value: Any, wanted: str = "a whole number") -> float:
+    """One value as a float. Digits given as text count, and booleans do not. A refusal asks for `wanted`.
 
     >>> as_number("topk", "8")
     8.0
@@ -22,7 +22,7 @@ def as_number(name: str, value: Any) -> float:
     if isinstance(value, Real | str) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             return float(value)
-    way_out = "For many shapes, use predict." if np.ndim(value) else "Give a whole number."
+    way_out = "For many shapes, use predict." if np.ndim(value) else f"Give {wanted}."
     raise KernelscaleError(f"{name}={value!r:.60} is not a number. {way_out}")
 
 

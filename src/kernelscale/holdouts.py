@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale.carried import STACK_COLUMNS
 from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError, choices, warn
 from kernelscale.kernels import Family, recognise
 from kernelscale.kernels.base import Array
 from kernelscale.labels import select
 from kernelscale.measurements import is_usable, read_measurements, work
+from kernelscale.measurements.carried import STACK_COLUMNS
 from kernelscale.tables import Source, load
 
 HOLDOUTS = ("gaps", "sparse", "beyond", "unseen")
@@ -77,7 +77,7 @@ def fit_and_predict(
     >>> fit_and_predict(rows[~is_hidden], rows[is_hidden], calibrate=False).basis.tolist()
     ['interpolated', 'interpolated']
     """
-    from kernelscale.fitting import fit_measurements
+    from kernelscale.estimator.fitting import fit_measurements
 
     measurements = read_measurements(train, only.pop("family", None), only)
     estimator = fit_measurements(measurements, correction=correction, calibrate=calibrate)

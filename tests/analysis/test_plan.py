@@ -6,7 +6,7 @@ import kernelscale as ks
 from kernelscale._fit.kernel_fit import split_kernels
 from kernelscale.analysis.plan import herding
 from kernelscale.analysis.plan.candidates import candidates
-from kernelscale.experiments.plan_replay import replay
+from kernelscale.analysis.plan_replay import replay
 from kernelscale.kernels import FAMILIES
 from kernelscale.measurements import prepare
 from kernelscale.tables import BUNDLED

@@ -55,7 +55,7 @@ def test_a_rebuild_reruns_nothing(shell, checkout):
         return {path: path.stat().st_mtime_ns for path in (checkout / "notebooks").glob("*.ipynb")}
 
     before = written()
-    shell(sys.executable, "-m", "kernelscale.publish", cwd=checkout)
+    shell(sys.executable, "book/_ext/build_book.py", cwd=checkout)
     assert before
     assert written() == before
 

@@ -147,7 +147,7 @@ def test_a_cached_fit_is_read_back(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELSCALE_CACHE", str(tmp_path))
     first = ks.cached_fit(sweep(), family="generic", calibrate=False)
     monkeypatch.setattr(cache, "_recent", {})
-    monkeypatch.delattr("kernelscale.fitting.fit_measurements")
+    monkeypatch.delattr("kernelscale.estimator.fitting.fit_measurements")
     again = ks.cached_fit(sweep(), family="generic", calibrate=False)
     assert again.estimate(**SHAPE).latency_ms == first.estimate(**SHAPE).latency_ms
 

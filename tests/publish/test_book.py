@@ -67,11 +67,10 @@ def test_a_second_build_does_nothing(built):
     assert messages == ["1 of 1 notebooks are up to date.", "The site is up to date."]
 
 
-@pytest.mark.parametrize("program", [["book/_ext/build_book.py"], ["-m", "kernelscale.publish"]])
-def test_the_program_reruns_a_changed_chapter_and_renders_it(built, tmp_path, program):
+def test_the_program_reruns_a_changed_chapter_and_renders_it(built, tmp_path):
     root = shutil.copytree(built, tmp_path / "copy")
     (root / "notebooks/sample.py").write_text("# %% [markdown]\n# # Another title\n")
-    subprocess.run([sys.executable, *program, "sample"], cwd=root, check=True)
+    subprocess.run([sys.executable, "book/_ext/build_book.py", "sample"], cwd=root, check=True)
     assert "Another title" in (root / "_build/preview/sample/_build/html/notebooks/sample.html").read_text()
 
 

@@ -33,7 +33,7 @@ def test_lines_that_were_printed_in_turn_share_a_box():
     assert (first.outputs[0].text, between.source, last.outputs[0].text) == ("a\nb\n", "Between.", "c\n")
 
 
-def test_a_computed_title_as_in_released_notebooks_still_names_the_page():
+def test_a_computed_title_names_the_page():
     page = to_html(new_notebook(cells=[cell("n = 1", tags=["parameters"]), cell("say(t)", "# T")]))
     assert "<title>T</title>" in page
     assert "<h1>T</h1>" in page

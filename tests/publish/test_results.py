@@ -5,9 +5,9 @@ from IPython import display
 from nbformat import v4
 
 import kernelscale as ks
-from kernelscale.publish import prose, read_results, record, run_notebook, sections
-from kernelscale.publish.chapter import open_chapter
+from kernelscale.publish import read_results, record, run_notebook
 from kernelscale.publish.page import as_page
+from kernelscale.publish.results import record_estimate
 
 
 def test_results_survive_a_run_and_stay_off_the_page(tmp_path):
@@ -25,12 +25,12 @@ def test_results_survive_a_run_and_stay_off_the_page(tmp_path):
 
 def test_a_kernel_chapter_records_the_shape_that_it_followed(monkeypatch):
     stored = {}
-    monkeypatch.setattr(prose, "_display", lambda *_: None)
     monkeypatch.setattr(display, "display", lambda _, metadata, **__: stored.update(*metadata.values()))
-    chapter = open_chapter("mla_bmm", "mla_bmm", bmm_dtype="bf16", num_heads=100, num_tokens=np.int64(300))
-    sections.show_worked(chapter)
+    model = ks.cached_fit("mla_bmm")
+    shape = {"op_name": "mla_gen_pre", "bmm_dtype": "bf16", "num_heads": 128, "num_tokens": np.int64(300)}
+    record_estimate(model, shape)
     assert (stored["num_heads"], stored["basis"], stored["measured_ms"]) == (128, "interpolated", None)
-    assert stored["latency_ms"] == chapter.at().latency_ms
+    assert stored["latency_ms"] == model.estimate(**shape).latency_ms
     assert type(stored["num_tokens"]) is int
 
 

@@ -170,7 +170,7 @@ def test_amds_gpus_have_peaks_but_are_not_among_the_collections():
         assert find_device(name).peak_rate("FLOP", "fp8") == 2614.9
     assert find_device("AMD Instinct MI355X").peak_rate("FLOP", "mxfp4") == 10000
     assert [find_device(name) for name in ("AMD Instinct MI300A", "MI350X", "gfx950")] == [None] * 3
-    assert find_device("mi300x") not in DEVICES  # released notebooks load a table for each of these
+    assert find_device("mi300x") not in DEVICES
 
 
 @pytest.mark.usefixtures("collection")

@@ -14,7 +14,7 @@ from kernelscale.errors import KernelscaleError
 from kernelscale.kernels import Family, Shape
 from kernelscale.labels import rows_like
 from kernelscale.measurements import Measurements, prepare, read_measurements
-from kernelscale.shapes import number_curves, shape_columns
+from kernelscale.measurements.shapes import number_curves, shape_columns
 from kernelscale.tables import Source
 
 SPLINE_KNOTS = 6

@@ -18,7 +18,7 @@ from kernelscale.estimator import Estimator
 from kernelscale.kernels import Family, Shape, recognise
 from kernelscale.labels import alike, find_label, select
 from kernelscale.measurements import is_usable
-from kernelscale.shapes import shape_columns
+from kernelscale.measurements.shapes import shape_columns
 
 
 class Nearest(NamedTuple):

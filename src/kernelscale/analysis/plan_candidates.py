@@ -1,4 +1,4 @@
-"""A released address of `kernelscale.analysis.plan.candidates`."""
+"""The address of `candidates` on the API page."""
 
 from kernelscale.analysis.plan.candidates import candidates
 

@@ -1,5 +1,93 @@
-"""A released address of `kernelscale.experiments.plan_replay`."""
+"""Try ways of choosing shapes on a table that is already measured, hiding each latency until it is chosen."""
 
-from kernelscale.experiments.plan_replay import STRATEGIES, replay
+from collections.abc import Iterable
+from functools import partial
+from itertools import product
 
-__all__ = ["STRATEGIES", "replay"]
+import numpy as np
+import pandas as pd
+
+from kernelscale.analysis.plan import choose_shapes
+from kernelscale.checks import check_whole
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.estimator.fitting import MIN_ROWS
+from kernelscale.holdouts import fit_and_predict, metrics, predict_fold
+from kernelscale.kernels.base import Array
+from kernelscale.measurements import Measurements, prepare, work
+from kernelscale.measurements.shapes import number_curves
+from kernelscale.tables import Source
+
+STRATEGIES = ("planned", "rounds", "random", "thinned")
+ROUNDS = 3
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+def replay(
+    table: Source,
+    shares: Iterable[float] = (0.05,),
+    strategies: Iterable[str] = STRATEGIES,
+    *,
+    seeds: int = 1,
+    family: str | None = None,
+) -> pd.DataFrame:
+    """Choose a share of a table's shapes, fit to them, and score the fit on all the others.
+
+    "planned" is one call of `plan`, and "rounds" is three, each given what the earlier ones measured.
+    "random" draws shapes at random. "thinned" takes every k-th size, staggered from curve to curve.
+
+    The result has a row for each share, strategy and seed. `mean`, `median` and `p90` are of the absolute
+    error on the unchosen shapes that the fit can answer, which are `answered` of them. `time` is the chosen
+    shapes' part of the table's summed latency. All five are percentages.
+
+    Args:
+        table: Whatever `load` takes.
+        shares: The parts of its shapes to choose, each between 0 and 1.
+        strategies: The ways to choose them; by default, all four.
+        seeds: How many times to repeat each, with another seed.
+        family: The kernel family, where the columns do not settle it.
+
+    >>> found = replay("mla_bmm", [0.1], ["planned", "random"])
+    >>> found.rows.tolist(), bool(found["median"].max() < 10)
+    ([85, 85], True)
+    """
+    seeds = check_whole("seeds", seeds)
+    strategies = [strategies] if isinstance(strategies, str) else list(strategies)
+    if unknown := [name for name in strategies if name not in STRATEGIES]:
+        raise KernelscaleError(f"There is no strategy {unknown[0]!r}. {choices(unknown[0], STRATEGIES)}")
+    measurements = prepare(table, family)
+    rows = len(measurements.rows)
+    scores = []
+    for share, strategy, seed in product(shares, strategies, range(seeds)):
+        if not (0 < share < 1 and MIN_ROWS <= round(share * rows) < rows):
+            raise KernelscaleError(
+                f"A share of {share!r} of {rows:,} shapes cannot be replayed. "
+                f"Choose one that leaves at least {MIN_ROWS} shapes to fit and one to score."
+            )
+        chosen = _choose(measurements, strategy, round(share * rows), seed)
+        about = {"share": share, "strategy": strategy, "seed": seed, "rows": len(chosen)}
+        scores.append(about | _score(measurements.table, chosen))
+    return pd.DataFrame(scores)
+
+
+def _choose(measurements: Measurements, strategy: str, budget: int, seed: int) -> Array:
+    family, rows = measurements.family, measurements.rows
+    generator = np.random.default_rng(seed)
+    if strategy == "random":
+        return generator.permutation(len(rows))[:budget]
+    if strategy == "thinned":
+        curve = number_curves(rows, family, by_labels=True)
+        rank = work(rows)["size"].groupby(curve).rank(method="first").to_numpy()
+        start = generator.random() + curve * GOLDEN_RATIO  # its multiples are as far apart as can be
+        return np.argsort((start + rank * budget / len(rows)) % 1, kind="stable")[:budget]
+    chosen = np.empty(0, np.intp)
+    for part in np.array_split(range(budget), ROUNDS if strategy == "rounds" else 1):
+        known = measurements.with_rows(rows.loc[chosen]) if len(chosen) else None
+        chosen = np.append(chosen, choose_shapes(family, rows, known, len(part), seed))
+    return chosen
+
+
+def _score(table: pd.DataFrame, chosen: Array) -> dict[str, float]:
+    is_chosen = table.index.isin(chosen)
+    scores = metrics(predict_fold(table, ~is_chosen, partial(fit_and_predict, calibrate=False)))
+    time = 100 * table.latency[is_chosen].sum() / table.latency.sum()
+    return {name: scores[name] for name in ("answered", "mean", "median", "p90")} | {"time": time}

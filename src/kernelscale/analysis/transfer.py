@@ -17,10 +17,10 @@ from kernelscale.checks import check_level
 from kernelscale.devices import Device
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.estimator import Estimator
-from kernelscale.fitting import fit_laws
+from kernelscale.estimator.fitting import fit_laws
 from kernelscale.kernels.base import BOUNDS, Array
 from kernelscale.measurements import Measurements, check_measurements
-from kernelscale.shapes import each_kernel
+from kernelscale.measurements.shapes import each_kernel
 from kernelscale.tables import Source, read_table
 
 MIN_SHARED = 10

@@ -38,7 +38,7 @@ def plan(
 
     import kernelscale as ks
     from kernelscale.analysis.plan.candidates import candidates
-    from kernelscale.carried import STACK_COLUMNS
+    from kernelscale.measurements.carried import STACK_COLUMNS
     from kernelscale.tables.names import LATENCY_EXPONENTS
 
     offered, table = _read(shapes, measured or None, common.parse_reading(family, column, keep))

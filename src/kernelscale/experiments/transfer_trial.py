@@ -7,11 +7,11 @@ from kernelscale.analysis.compare.pairing import pair
 from kernelscale.analysis.plan import choose_shapes
 from kernelscale.analysis.transfer import datasheet_ratio, transfer_measurements
 from kernelscale.errors import KernelscaleError
-from kernelscale.fitting import fit_laws, fit_measurements
+from kernelscale.estimator.fitting import fit_laws, fit_measurements
 from kernelscale.holdouts import metrics
 from kernelscale.labels import rows_like
 from kernelscale.measurements import Measurements, prepare
-from kernelscale.shapes import whole_curves
+from kernelscale.measurements.shapes import whole_curves
 from kernelscale.tables import Source, load
 
 MAX_ROWS = 2000

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from kernelscale.errors import KernelscaleError, choices
-from kernelscale.fitting import MIN_ROWS
+from kernelscale.estimator.fitting import MIN_ROWS
 from kernelscale.holdouts import Method, fit_and_predict, predict_fold
 from kernelscale.measurements import Measurements
-from kernelscale.shapes import whole_curves
+from kernelscale.measurements.shapes import whole_curves
 
 MAX_FITTED = 1500
 MAX_HIDDEN = 500

@@ -9,8 +9,8 @@ from kernelscale.analysis.transfer import term_shares
 from kernelscale.estimator import Estimator
 from kernelscale.kernels import recognise
 from kernelscale.measurements import prepare
+from kernelscale.measurements.shapes import number_curves, shape_columns
 from kernelscale.publish.prose import MISSING, code, count, markdown_table, number, percent, text
-from kernelscale.shapes import number_curves, shape_columns
 from kernelscale.summary import formula, is_identified
 
 NEGLIGIBLE = 0.005  # a term that is never more than this share of a row's time is not printed

@@ -12,11 +12,11 @@ from kernelscale.dtypes import precision
 from kernelscale.kernels import Family, find_family
 from kernelscale.kernels.sparse_attention import TIES
 from kernelscale.labels import rows_like
+from kernelscale.measurements.shapes import each_kernel, shape_columns
 from kernelscale.serving.frameworks import FRAMEWORKS
 from kernelscale.serving.precision import WIDE
 from kernelscale.serving.stack import Source, Stack
 from kernelscale.serving.step import Call
-from kernelscale.shapes import each_kernel, shape_columns
 from kernelscale.tables.collection import version_order
 
 _NEAREST, _AUDITED = 2, 150  # rows that an answer rests on, and rows that they are judged against

@@ -12,11 +12,11 @@ import pandas as pd
 
 from kernelscale.analysis.audit.checks import Sweep, note
 from kernelscale.analysis.audit.neighbours import ENOUGH_SHAPES
-from kernelscale.carried import STACK_COLUMNS, other_columns, separating_notes
 from kernelscale.errors import warn
 from kernelscale.kernels import Family
 from kernelscale.labels import UNSPECIFIED, select
-from kernelscale.shapes import shape_columns
+from kernelscale.measurements.carried import STACK_COLUMNS, other_columns, separating_notes
+from kernelscale.measurements.shapes import shape_columns
 from kernelscale.tables import Source, Table, read_table
 
 __all__ = ["CHECKS", "SEVERITIES", "Audit", "audit", "examine", "examine_table"]

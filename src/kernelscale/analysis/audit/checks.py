@@ -13,8 +13,8 @@ from kernelscale.devices import KNOWN_DEVICES, find_device
 from kernelscale.kernels import Family
 from kernelscale.labels import UNSPECIFIED
 from kernelscale.measurements import is_usable
-from kernelscale.shapes import each_kernel
-from kernelscale.units import unit_notes
+from kernelscale.measurements.shapes import each_kernel
+from kernelscale.measurements.units import unit_notes
 
 CONFLICT_RATIO = 1.25
 

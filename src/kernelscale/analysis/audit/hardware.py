@@ -6,7 +6,7 @@ import pandas as pd
 from kernelscale.devices import Device
 from kernelscale.dtypes import known_precision, precision
 from kernelscale.kernels import Family
-from kernelscale.shapes import each_kernel
+from kernelscale.measurements.shapes import each_kernel
 
 # A benchmark reuses its buffers, so this much may never leave the L2 cache. No listed GPU has a larger one.
 CACHE_BYTES = 128 * 2**20

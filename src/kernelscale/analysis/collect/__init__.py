@@ -14,14 +14,14 @@ import pandas as pd
 from kernelscale.analysis.collect.sweep_file import UNDER_WAY, SweepFile
 from kernelscale.analysis.plan import choose_shapes
 from kernelscale.analysis.plan.offered import Shapes, read_offered
-from kernelscale.carried import RESULT_COLUMNS
 from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError, warn
+from kernelscale.estimator.fitting import MIN_ROWS, fit_measurements
 from kernelscale.files import PathLike
-from kernelscale.fitting import MIN_ROWS, fit_measurements
 from kernelscale.kernels import FAMILIES, GENERIC
 from kernelscale.measurements import Measurements, stack_of
-from kernelscale.shapes import shape_columns
+from kernelscale.measurements.carried import RESULT_COLUMNS
+from kernelscale.measurements.shapes import shape_columns
 from kernelscale.tables import read_table
 from kernelscale.tables.names import LATENCY_EXPONENTS, Names
 from kernelscale.tables.times import time_column

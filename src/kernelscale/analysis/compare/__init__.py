@@ -11,11 +11,11 @@ from kernelscale.analysis.compare import changes
 from kernelscale.analysis.compare.pairing import NAME_COLUMNS, in_one_family, joined, pair
 from kernelscale.analysis.compare.result import Comparison
 from kernelscale.errors import KernelscaleError, warn
-from kernelscale.fitting import MIN_ROWS, fit_laws
+from kernelscale.estimator.fitting import MIN_ROWS, fit_laws
 from kernelscale.kernels import Family
 from kernelscale.labels import alike
 from kernelscale.measurements import Measurements, check_measurements
-from kernelscale.shapes import number_curves
+from kernelscale.measurements.shapes import number_curves
 from kernelscale.tables import Source, Table, read_table
 
 __all__ = ["Comparison", "compare", "compare_tables"]

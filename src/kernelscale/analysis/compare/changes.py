@@ -8,7 +8,7 @@ import pandas as pd
 from statsmodels.regression.linear_model import OLS
 
 from kernelscale.estimator import Estimator
-from kernelscale.shapes import each_kernel
+from kernelscale.measurements.shapes import each_kernel
 
 RATIO_COLUMNS = ["shapes", "curves", "ratio", "low", "high", "p10", "p90"]
 COEFFICIENT_COLUMNS = ["kernel", "term", "unit", "old", "new", "effect", "moved"]

@@ -14,7 +14,7 @@ from kernelscale.kernels import Family, generic_family, recognise
 from kernelscale.kernels.base import Array
 from kernelscale.labels import UNSPECIFIED, as_label, find_label
 from kernelscale.measurements import Measurements, read_measurements
-from kernelscale.shapes import shape_columns
+from kernelscale.measurements.shapes import shape_columns
 from kernelscale.tables import Source, read_shapes
 from kernelscale.tables.names import LATENCY_EXPONENTS
 from kernelscale.tables.own_family import is_address, resolve_family

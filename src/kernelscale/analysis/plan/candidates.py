@@ -9,7 +9,7 @@ from kernelscale.checks import LARGEST
 from kernelscale.kernels import Family, Shape
 from kernelscale.labels import UNSPECIFIED
 from kernelscale.measurements import prepare
-from kernelscale.shapes import each_kernel, number_curves
+from kernelscale.measurements.shapes import each_kernel, number_curves
 from kernelscale.tables import Source
 
 REASONS = ("hole", "midpoint", "beyond")

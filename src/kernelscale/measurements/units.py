@@ -9,7 +9,7 @@ import pandas as pd
 
 from kernelscale.devices import TYPICAL_DEVICE, find_device
 from kernelscale.kernels import Family
-from kernelscale.shapes import each_kernel, number_curves
+from kernelscale.measurements.shapes import each_kernel, number_curves
 
 PLAUSIBLE = (0.05, 500.0)
 LAUNCH_MS = 0.003

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale.carried import STACK_COLUMNS, constant_columns, other_columns, separating_notes
 from kernelscale.devices import Device, find_device
 from kernelscale.dtypes import known_precision
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.kernels import Family, recognise
 from kernelscale.labels import UNSPECIFIED, as_label, refuse_reading_options, select
-from kernelscale.shapes import each_kernel, shape_columns
+from kernelscale.measurements.carried import STACK_COLUMNS, constant_columns, other_columns, separating_notes
+from kernelscale.measurements.shapes import each_kernel, shape_columns
+from kernelscale.measurements.units import unit_notes
 from kernelscale.tables import Source, Table, load, read_table
-from kernelscale.units import unit_notes
 
 _LEFT_OUT = "rows without a positive latency were left out."
 

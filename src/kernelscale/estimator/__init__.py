@@ -9,19 +9,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale import saving
 from kernelscale._fit.kernel import Answer, KernelModel
 from kernelscale._fit.layout import number_rows
 from kernelscale._fit.support import BASES, Basis
 from kernelscale._fit.table import Choice, TableFit, choose
-from kernelscale.carried import RESULT_COLUMNS, STACK_COLUMNS, aliases, check_alias, check_carried
 from kernelscale.checks import as_number, check_level
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.errors import warn as give_warning
+from kernelscale.estimator import saving
 from kernelscale.files import PathLike
 from kernelscale.kernels.base import Array, Number
 from kernelscale.measurements import to_warn_of
-from kernelscale.shapes import as_numbers, complete
+from kernelscale.measurements.carried import (
+    RESULT_COLUMNS,
+    STACK_COLUMNS,
+    aliases,
+    check_alias,
+    check_carried,
+)
+from kernelscale.measurements.shapes import as_numbers, complete
 from kernelscale.summary import Summary, summarise
 
 _CHUNK_ROWS = 131_072
