@@ -69,4 +69,5 @@ parts:
       - file: book/reference/limits
       - file: book/reference/sources
       - file: notebooks/status
+      - file: CHANGELOG
       - file: book/reference/contributing

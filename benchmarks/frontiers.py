@@ -10,7 +10,7 @@ import kernelscale as ks
 from kernelscale.devices import find_device
 from kernelscale.files import replacing
 from kernelscale.serving.frontier import find_frontier
-from kernelscale.serving.space import GPUS
+from kernelscale.serving.sizing.space import GPUS
 
 PATH = Path(__file__).parent / "results" / "frontiers.parquet"
 MODELS = (

@@ -19,8 +19,9 @@ from kernelscale.devices import find_device
 from kernelscale.serving import read_model
 from kernelscale.serving.frameworks import FRAMEWORKS
 from kernelscale.serving.memory import Memory, Overheads, weights_gib
-from kernelscale.serving.precision import choose_dtypes
-from kernelscale.serving.step import Split
+from kernelscale.serving.model.precision import choose_dtypes
+from kernelscale.serving.model.step import Split
+from kernelscale.serving.server import Server
 
 SOURCE = "vLLM 0.19.0 on H100, logged by llm-d-incubation/llm-d-planner 3c876c8a (Apache-2.0)"
 LOGIT_BYTES = range(8, 25)
@@ -32,9 +33,9 @@ def memory_of(log: Any, overheads: Overheads) -> Memory:
     return Memory(
         log.config,
         choose_dtypes(log.config, dtype, kv_dtype=log.kv_cache_dtype),
-        FRAMEWORKS["vllm"],
+        FRAMEWORKS["vllm"].as_of("0.19.0"),
         find_device("h100_sxm"),
-        gpu_memory_utilization=log.gpu_memory_utilization,
+        Server("h100_sxm", "vllm", gpu_memory_utilization=log.gpu_memory_utilization),
         overheads=overheads,
     )
 

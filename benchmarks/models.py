@@ -9,18 +9,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import typer
 
 import kernelscale as ks
 from benchmarks.scoring import write
 from kernelscale.serving import Model
-from kernelscale.serving.config import shipped_configs
+from kernelscale.serving.cost.stack import open_stack
 from kernelscale.serving.frameworks import FRAMEWORKS, refusal
+from kernelscale.serving.model.config import shipped_configs
+from kernelscale.serving.model.step import Part, Split, Step
+from kernelscale.serving.server import Server
 from kernelscale.serving.setup import open_setup
-from kernelscale.serving.shapes import step_calls
-from kernelscale.serving.stack import open_stack
-from kernelscale.serving.step import Part, Split, Step
 from kernelscale.tables.collection import entries
 
 WORK = {"batch": 32, "isl": 4096, "osl": 512}
@@ -47,18 +48,19 @@ def stacks() -> Iterator[str]:
 
 def find_split(model: Model, stack: str) -> Split:
     """The first split that holds the `WORK`, or else the one that holds the most. Refuses if none starts."""
-    setup = open_setup(model, *stack.split("/"))
+    setup = open_setup(model, Server(*stack.split("/")))
     splits = [
         split
         for split in SPLITS
-        if not model.objection(split) and not refusal(setup.budget.framework, model, split, setup.dtypes)
+        if not model.objection(split) and not refusal(setup.framework, model, split, setup.dtypes)
     ]
-    held = setup.memory(pd.DataFrame(splits).assign(**WORK)).max_batch.clip(upper=WORK["batch"])
+    tokens = WORK["isl"] + WORK["osl"]
+    held = np.minimum([setup.memory.capacity(one, tokens).requests * one.dp for one in splits], WORK["batch"])
     if not held.any():
         raise ks.KernelscaleError(f"One node of {stack} has no room for it.")
     split = splits[held.argmax()]
     step = Step((Part(1, WORK["isl"]), Part(1, 1, WORK["isl"])))
-    for call in step_calls(model.groups(setup.dtypes), step, setup.deployment(split)):
+    for call in setup.calls(split, step):
         setup.stack.source(call.family, call.shape, call.rows)  # refuses a dtype that nothing stands in for
     return split
 
@@ -66,13 +68,14 @@ def find_split(model: Model, stack: str) -> Split:
 def time_model(model: Model, stack: str, split: Split) -> dict[str, Any]:
     """The estimate on one stack, and the share of each phase's kernel time that has each basis."""
     gpu, framework = stack.split("/")
-    serving = ks.estimate_serving(model, gpu=gpu, framework=framework, **split._asdict(), **WORK)
+    server = {"gpu": gpu, "framework": framework, "max_running": WORK["batch"]}
+    serving = ks.estimate_serving(model, **server, **split._asdict(), **WORK)
     row = {name: serving.settings[name] for name in ("gpu", "framework", "version", *Split._fields, *WORK)}
     row |= {name: getattr(serving, name) for name in ("fits", "weights_gib", "ttft_ms", "tpot_ms")}
     for phase, calls in serving.operations.groupby("phase", sort=False):
         for name, bases in SHARES.items():
             row[f"{phase}_{name}"] = calls.total_ms[calls.basis.isin(bases)].sum() / calls.total_ms.sum()
-    return row | {"doubts": " ".join(note for note in serving.notes if note.startswith("Doubt"))}
+    return row | {"doubts": " ".join(note.text for note in serving.tagged_notes if note.kind == "doubt")}
 
 
 def describe(model: Model, splits: dict[str, Split]) -> dict[str, Any]:

@@ -23,15 +23,19 @@ import typer
 import kernelscale as ks
 from benchmarks.scoring import write
 from benchmarks.serving_runs import ask_peer, read_runs
+from kernelscale.devices import find_device
 from kernelscale.files import replacing
-from kernelscale.serving import calibrate_serving, calibration
-from kernelscale.serving.calibration import MAIN, TIMES
-from kernelscale.serving.candidates import WORKLOAD
+from kernelscale.serving import calibrate_serving
+from kernelscale.serving.calibration import TIMES, collection, errors
+from kernelscale.serving.calibration.collection import MAIN
+from kernelscale.serving.calibration.fit import time_runs
+from kernelscale.serving.closed_form.scheduler import load_of
 from kernelscale.serving.constants import CONSTANTS_FILE
-from kernelscale.serving.intervals import with_intervals
-from kernelscale.serving.scheduler import traffic_of
+from kernelscale.serving.estimate.intervals import with_intervals
+from kernelscale.serving.options import PER_ROW
 
 WAVES = 10  # the requests that each user sends
+HOPPER = ["h100_sxm", "h200_sxm"]
 DRAWS = 20  # of five runs to calibrate on
 
 
@@ -43,12 +47,14 @@ def with_traffic(runs: pd.DataFrame) -> pd.DataFrame:
     """
     is_public = runs.origin == "public dumps"
     is_disaggregated = runs.workers.notna()
+    # SGLang's default backend on Hopper is several times slower with an FP8 cache of latents.
+    would_widen = runs.gpu.isin(HOPPER) & (runs.framework == "sglang") & (runs.model == "DeepSeek")
     return runs.assign(
         isl=runs.isl.mask(is_public, (0.9 * runs.isl).round()).astype(int),
         osl=runs.osl.mask(is_public, (0.9 * runs.osl).round()).astype(int),
         length_spread=np.where(is_public, 1 / 9, 0),
         requests=WAVES * runs.batch,
-        kv_dtype=np.where(runs.dtype == "bf16", "bf16", "fp8"),
+        kv_dtype=np.where((runs.dtype == "bf16") | would_widen, "bf16", "fp8"),
         sample=np.select(
             [~is_disaggregated, runs.model == "DeepSeek"], [MAIN, "DeepSeek-V3"], "other models"
         ),
@@ -60,26 +66,33 @@ def with_scripts(runs: pd.DataFrame) -> pd.DataFrame:
 
     InferenceX's are from its launch scripts at commit 2d0d4283. NVIDIA's token budget is the one that
     AIConfigurator's generator writes for a benchmark, with the batch rounded up so that few must be timed.
+    Both capture decode graphs for the whole batch, and a worker on several nodes uses an all-to-all.
     """
     is_single = runs["sample"] == MAIN
     is_public = is_single & (runs.origin == "public dumps")
-    is_hopper = runs.gpu.isin(["h100_sxm", "h200_sxm"])
+    is_hopper = runs.gpu.isin(HOPPER)
     is_sglang = runs.framework == "sglang"
     is_generated = is_single & (runs.origin == "nvidia") & ~is_sglang
     has_wide_cache = is_hopper & runs.model.isin(["gpt-oss-120b", "MiniMax-M2.5", "Kimi-K2.5", "GLM-5"])
-    has_wide_cache |= is_hopper & is_sglang & (runs.model == "DeepSeek")
     has_wide_cache |= runs.config == "moonshotai/Kimi-K2.5"
     has_mxfp8 = ~is_hopper & (runs.framework == "vllm") & (runs.model == "gpt-oss-120b")
     reads_rarely = ~is_hopper & is_sglang & runs.model.isin(["DeepSeek", "Qwen3.5-397B"])
     streams_singly = (runs.framework == "vllm") & (
         is_hopper | runs.model.isin(["Llama-3.1-70B", "gpt-oss-120b"])
     )
+    hold_steps = pd.Series(np.where(runs.batch < 16, 10, 30), runs.index).where(is_public & reads_rarely)
+    is_balanced = (runs.framework == "trtllm") & (runs.dp > 1)  # enable_balance, with its default timeout
+    node_gpus = runs.gpu.map(lambda gpu: find_device(gpu).node_gpus)
+    spans_nodes = (runs.dp > 1) & (runs.tp * runs.dp > node_gpus)
     return runs.assign(
+        max_graph_batch=pd.Series(512, runs.index).where(runs.framework != "vllm"),
+        pad_graphs=True,
+        all_to_all=pd.Series(True, runs.index).where(spans_nodes),
         stream_tokens=np.where(is_public & ~streams_singly, 10, 1),  # from 10 to 50, which differ little here
         chunk_tokens=(runs.isl + 1500 + 128 * np.ceil(runs.batch / 128)).where(is_generated),
         kv_dtype=runs.kv_dtype.mask(is_public & has_wide_cache, "bf16"),
         moe_dtype=pd.Series("w4a8_mxfp4_mxfp8", runs.index).where(is_public & has_mxfp8),
-        hold_steps=pd.Series(np.where(runs.batch < 16, 10, 30), runs.index).where(is_public & reads_rarely),
+        hold_steps=hold_steps.mask(is_balanced, 50),
     )
 
 
@@ -87,15 +100,15 @@ def score_collection() -> tuple[pd.DataFrame, pd.DataFrame]:
     """Every run with its estimates, and the constants that all the runs give."""
     labelled = read_runs()
     runs = with_scripts(with_traffic(labelled))
-    timed, plain = calibration.time_runs(runs), calibration.time_runs(with_traffic(labelled))
-    fits = calibration.fit_left_out(timed, "model")
-    scored = runs.join(calibration.score_runs(timed, fits))
-    scored = scored.join(calibration.predict_runs(plain, prefix="labels_only_", fits=fits))
-    scored = scored.join(calibration.predict_runs(timed, "origin", "new_origin_"))
-    scored = scored.join(calibration.is_covered(scored).add_suffix("_covered")).join(ask_peer(labelled))
+    timed, plain = time_runs(runs), time_runs(with_traffic(labelled))
+    fits = collection.fit_left_out(timed, "model")
+    scored = runs.join(collection.score_runs(timed, fits))
+    scored = scored.join(collection.predict_runs(plain, prefix="labels_only_", fits=fits))
+    scored = scored.join(collection.predict_runs(timed, "origin", "new_origin_"))
+    scored = scored.join(collection.is_covered(scored).add_suffix("_covered")).join(ask_peer(labelled))
     constants = [
-        {"framework": name} | fitted._asdict() | calibration.fit_widths(scored, name)._asdict()
-        for name, fitted in sorted(calibration.fit_frameworks(timed).items())
+        {"framework": name} | fitted._asdict() | collection.fit_widths(scored, name)._asdict()
+        for name, fitted in sorted(collection.fit_frameworks(timed).items())
     ]
     return scored, pd.DataFrame(constants)
 
@@ -104,7 +117,7 @@ def score_outside(runs: pd.DataFrame) -> pd.DataFrame:
     """A summary for each `source` of other people's runs, as `estimate_serving` answers them."""
     answers = []
     for run in runs.to_dict("records"):
-        settings = {name: run[name] for name in ("gpu", "framework", *WORKLOAD) if pd.notna(run.get(name))}
+        settings = {name: run[name] for name in ("gpu", "framework", *PER_ROW) if pd.notna(run.get(name))}
         answers.append(vars(ks.estimate_serving(run["config"], **settings)))
     scored = runs.join(pd.DataFrame(answers).filter(regex="^(ttft|tpot)_")).join(ask_peer(runs))
     summaries = []
@@ -114,30 +127,28 @@ def score_outside(runs: pd.DataFrame) -> pd.DataFrame:
         summary["disaggregated"] = rows.prefill_workers.notna().any()
         for time in TIMES:
             measured = rows[f"measured_{time}_ms"]
-            summary[f"{time}_error"] = calibration.errors(rows)[time].median()
-            summary[f"{time}_error_90"] = calibration.errors(rows)[time].quantile(0.9, "higher")
+            summary[f"{time}_error"] = errors(rows)[time].median()
+            summary[f"{time}_error_90"] = errors(rows)[time].quantile(0.9, "higher")
             summary[f"{time}_ratio"] = (rows[f"{time}_ms"] / measured).median()
             summary[f"{time}_covered"] = measured.between(
                 rows[f"{time}_low_ms"], rows[f"{time}_high_ms"]
             ).mean()
-            summary[f"peer_{time}_error"] = calibration.errors(rows, "peer_")[time].median()
+            summary[f"peer_{time}_error"] = errors(rows, "peer_")[time].median()
         summaries.append(summary | calibrated_on_five(runs.loc[rows.index]))
     return pd.DataFrame(summaries)
 
 
 def calibrated_on_five(runs: pd.DataFrame) -> dict[str, float]:
     """The error and coverage on the other runs, after calibrating on five drawn at random."""
-    timed, draws = calibration.time_runs(runs), []
+    timed, draws = time_runs(runs), []
     for seed in range(DRAWS):
         five = runs.sample(5, random_state=seed)
         with warnings.catch_warnings(action="ignore", category=ks.KernelscaleWarning):  # of a poor fit
             own = calibrate_serving(five)
         rest = timed.only(~runs.index.isin(five.index))
         rows = rest.rows.join(rest.predict(own.constants))
-        ends = with_intervals(
-            rest.times, traffic_of(rows), own.constants, own.tpot_width, own.ttft_width or 0
-        )
-        draw = calibration.errors(rows).median().add_suffix("_error").to_dict()
+        ends = with_intervals(rest.times, load_of(rows), own.constants, own.tpot_width, own.ttft_width or 0)
+        draw = errors(rows).median().add_suffix("_error").to_dict()
         for time in TIMES:
             inside = rows[f"measured_{time}_ms"].between(ends[f"{time}_low_ms"], ends[f"{time}_high_ms"])
             draw[f"{time}_covered"] = inside.mean()
@@ -170,7 +181,7 @@ def main(
         with replacing(CONSTANTS_FILE) as draft:
             constants.to_csv(draft, index=False, float_format="%.4g", lineterminator="\n")
     for prefix in ("", "labels_only_", "new_origin_", "uncalibrated_", "peer_"):
-        median = calibration.errors(scored[scored["sample"] == MAIN], prefix).median()
+        median = errors(scored[scored["sample"] == MAIN], prefix).median()
         print(f"{prefix}: median error {median.tpot:.1%} in TPOT, {median.ttft:.1%} in TTFT")
 
 

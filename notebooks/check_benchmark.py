@@ -64,8 +64,8 @@ else:
     if source.empty:
         raise KernelscaleError("No published run has these settings. Give your own as `runs`.")
     traffic = ["isl", "osl", "length_spread", "batch", "requests"]
-    known = ["chunk_tokens", "stream_tokens", "hold_steps", "measured_ttft_ms", "measured_tpot_ms"]
-    source = source[traffic + known]
+    known = ["chunk_tokens", "stream_tokens", "hold_steps", "max_graph_batch", "pad_graphs"]
+    source = source[[*traffic, *known, "measured_ttft_ms", "measured_tpot_ms"]]
     say(f"""
         No `runs` were given, so we take {count(len(source), "published run")} of {text(model)} from
         [the collection](serving_accuracy.ipynb). **They also helped to set the built-in constants**, so

@@ -64,7 +64,7 @@ from kernelscale.errors import choices
 from kernelscale.experiments import example
 from kernelscale.publish.phrases import listed, times
 from kernelscale.publish.prose import count, number, percent, say, show_figure, show_table, text
-from kernelscale.serving.space import describe_split
+from kernelscale.serving.sizing.space import describe_split
 from kernelscale.tables import has_collection
 
 asked = {"model": model, "workload": workload, "ttft_ms": ttft_ms, "tpot_ms": tpot_ms}

@@ -41,7 +41,7 @@ from kernelscale.publish.prose import (
     show_table,
     text,
 )
-from kernelscale.serving.model_types import MODEL_TYPES
+from kernelscale.serving.model.model_types import MODEL_TYPES
 
 everything = everything.astype({"refusal": "string", "doubts": "string"})
 everything = everything.fillna({"refusal": "", "doubts": ""})

@@ -80,7 +80,7 @@ show_table(
     formats={"In a step": duration, "Each": duration},
 )
 architecture = ks.read_model(model)
-blocks = architecture.attention_layers + architecture.mamba_layers
+blocks = sum(layers for kind, layers in architecture.kinds.items() if kind not in ("MLP", "MoE"))
 in_blocks_ms = decode.total_ms[decode.calls > 1].sum()
 say(f"""
     The kernels that repeat take {duration(in_blocks_ms / blocks)} in each of {count(blocks, "block")}, or

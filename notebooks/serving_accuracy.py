@@ -43,7 +43,8 @@ outside = outside.rename({"llm_inferno": "One server", "dstack_pd_ratio": "Disag
 # %%
 from kernelscale.publish.phrases import FRAMEWORKS, exercise, listed, times
 from kernelscale.publish.prose import count, duration, percent, say, show_figure, show_table, text
-from kernelscale.serving import calibration
+from kernelscale.serving.calibration import collection
+from kernelscale.serving.calibration.fit import time_runs
 
 TIMES = {"tpot": "TPOT", "ttft": "TTFT"}
 
@@ -83,10 +84,11 @@ say(f"On the disaggregated runs, **our TPOT is {times(split.tpot_ratio)} the mea
 # Those of one server set our constants, so we predict each model with constants from the *other* models.
 #
 # Their labels omit much. **Our headline uses server settings that we inferred** from InferenceX's launch
-# scripts and AIConfigurator's generator, such as the tokens in a step and the cache's precision.
-# AIConfigurator is not given those, and is not calibrated. "Labels only" is our error without them. In both
+# scripts and AIConfigurator's generator, such as the tokens in a step, CUDA graphs and the cache's precision.
+# AIConfigurator is not given those, and is not calibrated. "Labels only" is our error with each framework's
+# defaults in their place. In both
 # we describe the client, with the true mean lengths where AIConfigurator gets the labelled ones, and assume
-# an FP8 cache with quantised weights unless a script says otherwise.
+# an FP8 cache with quantised weights, unless a script says otherwise or SGLang would have to convert it.
 
 # %% tags=["show-input"]
 runs = published("serving")  # measured and predicted times, a row for each run
@@ -94,11 +96,11 @@ runs = published("serving")  # measured and predicted times, a row for each run
 # %%
 constants = published("serving_constants").set_index("framework")
 if recompute:  # "Labels only" and AIConfigurator's answers stay as published
-    timed = calibration.time_runs(runs)
-    runs = runs.assign(**calibration.score_runs(timed))
-    runs = runs.assign(**calibration.predict_runs(timed, "origin", "new_origin_"))
-    runs = runs.assign(**calibration.is_covered(runs).add_suffix("_covered"))
-    fitted = calibration.fit_frameworks(timed)
+    timed = time_runs(runs)
+    runs = runs.assign(**collection.score_runs(timed))
+    runs = runs.assign(**collection.predict_runs(timed, "origin", "new_origin_"))
+    runs = runs.assign(**collection.is_covered(runs).add_suffix("_covered"))
+    fitted = collection.fit_frameworks(timed)
     constants = pd.DataFrame(fitted.values(), index=list(fitted))
 runs["framework"] = runs.framework.map(FRAMEWORKS)
 
@@ -193,7 +195,8 @@ say(f"In {count(too_fast.sum(), 'run')}, a request ended sooner than the GPU's p
 # %% [markdown]
 # ### Disaggregated runs
 #
-# The collection's runs with prefill workers never set a constant, and we predict them from the labels only.
+# The collection's runs with prefill workers never set a constant. We assume that their servers captured
+# graphs for the whole batch, balanced TensorRT-LLM's ranks, and used an all-to-all across nodes.
 
 # %% tags=["show-input"]
 disaggregated = runs[runs["sample"] != "main"]
@@ -277,15 +280,14 @@ say(f"""
 # Leaving a model out protects the constants' values, and nothing else. **The collection's runs also guided
 # the model's form.** We chose which constants there are, which the frameworks share, and what widens an
 # interval, while looking at the left-out scores of about 25 variants. So those scores are somewhat
-# optimistic. We also changed seven rules of a step's time after seeing the runs. None has a fitted constant:
+# optimistic. We also changed six rules of a step's time after seeing the runs. None has a fitted constant:
 #
 # 1. vLLM's latent decode module loses the floor that its unfused norms set.
 # 2. Sparse prefill loses the host's floor that is in its rows.
-# 3. Latent decode with an FP8 cache is no slower than with 16 bits.
-# 4. A shared expert overlaps the routed ones, up to 256 tokens.
-# 5. Block-FP8 GEMMs keep their quantising launch.
-# 6. MiniMax's QK norm adds an all-reduce.
-# 7. Experts behind an all-to-all use the tables for wide expert parallelism. This one followed the
+# 3. A shared expert overlaps the routed ones, up to 256 tokens.
+# 4. Block-FP8 GEMMs keep their quantising launch.
+# 5. MiniMax's QK norm adds an all-reduce.
+# 6. Experts behind an all-to-all use the tables for wide expert parallelism. This one followed the
 #    disaggregated runs.
 #
 # ## What do five runs of your own buy?

@@ -42,7 +42,7 @@ import numpy as np
 
 from kernelscale import plots
 from kernelscale.publish.prose import count, duration, folded, number, say, show_figure, show_table, text
-from kernelscale.serving.space import describe_deployment
+from kernelscale.serving.sizing.space import describe_deployment
 
 if not best.feasible:
     raise ks.KernelscaleError(f"Nothing meets the targets. Of the nearest, on {best.gpu}: {best.reason}")

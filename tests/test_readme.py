@@ -6,7 +6,8 @@ import pytest
 
 from kernelscale.cli import main
 from kernelscale.experiments.scorecard import error_ratios, geometric_mean, published
-from kernelscale.serving.calibration import MAIN, errors
+from kernelscale.serving.calibration import errors
+from kernelscale.serving.calibration.collection import MAIN
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")

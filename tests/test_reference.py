@@ -19,6 +19,7 @@ import typer.main
 import kernelscale as ks
 from kernelscale import plots, publish, serving
 from kernelscale.cli import app
+from kernelscale.serving.options import OPTIONS
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = typer.main.get_command(app).commands
@@ -108,6 +109,12 @@ def test_an_example_with_output_runs(hooks, example):
 def test_an_example_that_fails_stops_the_build(hooks):
     with pytest.raises(RuntimeError, match=r"exited 2.*no_such_table"):
         hooks["transcript"](["kernelscale audit no_such_table"])
+
+
+def test_every_serving_option_is_on_the_page_of_whole_models(hooks):
+    groups = re.findall(r"```\{serving-options\} (\w+)", page("serving"))
+    listed = "\n".join(map(hooks["options_markdown"], groups))
+    assert [name for name in OPTIONS if f"| `{name}` |" not in listed] == []
 
 
 def test_every_make_target_is_listed(hooks):

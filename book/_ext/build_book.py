@@ -25,7 +25,7 @@ from kernelscale.tables.collection import FOLDER_VARIABLE, has_collection
 Report = Callable[[str], None]
 
 _NOTEBOOK_INPUTS = ("src", "data", "benchmarks/results", "book/_ext/build_book.py")
-_SITE_INPUTS = ("_config.yml", "_toc.yml", "book", "notebooks", *_NOTEBOOK_INPUTS)
+_SITE_INPUTS = ("_config.yml", "_toc.yml", "CHANGELOG.md", "book", "notebooks", *_NOTEBOOK_INPUTS)
 _WORKERS = 2
 
 

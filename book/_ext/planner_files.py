@@ -8,7 +8,7 @@ from browser_tools import GPUS, write_script
 
 from kernelscale.plots.theme import BLUE, GREEN, GREY, OLIVE, ORANGE, PINK, RED, SKY
 from kernelscale.publish.phrases import FRAMEWORKS
-from kernelscale.serving.fleet import MAX_WORKERS
+from kernelscale.serving.sizing.fleet import MAX_WORKERS
 
 FRONTIERS = Path(__file__).parents[2] / "benchmarks/results/frontiers.parquet"
 _USUAL_MODEL = "openai/gpt-oss-120b"

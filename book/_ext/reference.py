@@ -18,6 +18,7 @@ from sphinx.util.docutils import SphinxDirective
 
 from kernelscale import cli
 from kernelscale.publish.prose import code, text
+from kernelscale.serving.options import GROUPS
 
 SHOWN_LINES = 16
 _COLUMNS = 76
@@ -43,6 +44,12 @@ def targets_markdown(makefile: Path) -> str:
     """The targets that have a `##` comment."""
     found = re.findall(r"^([\w-]+):.*## (.+)$", makefile.read_text(encoding="utf-8"), re.MULTILINE)
     return _table(("Target", "What it does"), [(f"make {target}", about) for target, about in found])
+
+
+def options_markdown(name: str) -> str:
+    """The options of `Server`, `Deployment` or `Traffic`."""
+    (group,) = (group for group in GROUPS if group.__name__ == name)
+    return _table(("Option", "Meaning"), [(name, one.explained) for name, one in group.declared().items()])
 
 
 def transcript(lines: list[str]) -> str:
@@ -100,6 +107,16 @@ class CommandHelp(_Markdown):
         return self.parsed(command_markdown(self.arguments[0]))
 
 
+class ServingOptions(_Markdown):
+    """``{serving-options} GROUP``."""
+
+    required_arguments = 1
+
+    def run(self) -> list[nodes.Node]:
+        """List the group's options."""
+        return self.parsed(options_markdown(self.arguments[0]))
+
+
 class MakeTargets(_Markdown):
     """``{make-targets}``."""
 
@@ -143,6 +160,7 @@ def setup(app: Sphinx) -> dict[str, bool]:
     app.setup_extension("sphinx.ext.autodoc")
     app.add_directive("command-help", CommandHelp)
     app.add_directive("command-example", CommandExample)
+    app.add_directive("serving-options", ServingOptions)
     app.add_directive("make-targets", MakeTargets)
     app.connect("autodoc-process-signature", name_the_result)
     app.connect("doctree-read", tidy_fields)

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 import kernelscale as ks
 from kernelscale.publish.phrases import FRAMEWORKS
-from kernelscale.serving.fleet import MAX_WORKERS
+from kernelscale.serving.sizing.fleet import MAX_WORKERS
 
 pytestmark = pytest.mark.browser
 

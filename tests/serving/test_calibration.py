@@ -1,17 +1,15 @@
 """Fitting the constants: to the collection's runs, and to a user's own."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.serving import Calibration, calibrate_serving, calibration
+from kernelscale.serving import calibrate_serving
+from kernelscale.serving.calibration.collection import fit_frameworks, predict_runs
+from kernelscale.serving.calibration.fit import time_runs
 from kernelscale.serving.constants import built_in
 
-SAVED = Path(__file__).parents[1] / "fixtures/calibration-v1.json"
 SERVER = {"model": "Qwen/Qwen3-8B", "gpu": "h200_sxm", "framework": "vllm"}
 TRUTH = {"decode_slowdown": -0.15, "sequence_overhead_ms": 0.04, "request_overhead_ms": 30, "lag_steps": 0}
 LOADS = [(512, 256, 1), (512, 256, 96), (4096, 128, 2), (4096, 128, 24), (1024, 1024, 16), (2048, 512, 48)]
@@ -22,7 +20,7 @@ def runs(request):
     """A server whose constants are known, measured with 1% of noise."""
     request.getfixturevalue("collection")
     rows = pd.DataFrame(LOADS, columns=["isl", "osl", "batch"])
-    timed = calibration.time_runs(rows.assign(**SERVER))
+    timed = time_runs(rows.assign(**SERVER))
     truth = timed.predict(built_in("vllm")[0]._replace(**TRUTH), "measured_")
     return rows.join(truth * np.random.default_rng(0).normal(1, 0.01, truth.shape))
 
@@ -112,41 +110,19 @@ def test_an_assumption_that_would_change_much_is_named(runs, given, message):
         calibrate_serving(runs[:4], **SERVER, **given)
 
 
-def test_a_file_of_format_1_opens_whole():
-    document, own = json.loads(SAVED.read_text()), Calibration.load(SAVED)
-    assert document["format_version"] == 1
-    assert {name: getattr(own.constants, name) for name in document["constants"]} == document["constants"]
-    assert (own.tpot_width, own.ttft_width) == (document["tpot_width"], document["ttft_width"])
-    assert own.runs.measured_tpot_ms.tolist() == [run["measured_tpot_ms"] for run in document["runs"]]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"format_version": 2}, "Upgrade kernelscale"),
-        ({"format": "kernelscale-estimator"}, "no serving calibration"),
-        ({"tpot_width": -1}, "damaged"),
-        ({"constants": {"lag_steps": 1}}, "damaged"),
-        ({"runs": [{"batch": 1}]}, "damaged"),
-    ],
-)
-def test_a_damaged_or_newer_file_is_refused(change, message, tmp_path):
-    (tmp_path / "own.json").write_text(json.dumps(json.loads(SAVED.read_text()) | change))
-    with pytest.raises(ks.KernelscaleError, match=message):
-        Calibration.load(tmp_path / "own.json")
-
-
 @pytest.fixture
 def timed(request):
     request.getfixturevalue("collection")
     rows = pd.DataFrame(LOADS, columns=["isl", "osl", "batch"]).assign(**SERVER, sample="main")
     sizes = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
-    timed = calibration.time_runs(pd.concat([rows.assign(model=model) for model in sizes], ignore_index=True))
+    timed = time_runs(pd.concat([rows.assign(model=model) for model in sizes], ignore_index=True))
     return timed._replace(rows=timed.rows.join(timed.predict(built_in("vllm")[0], "measured_")))
 
 
 def test_the_fit_recovers_known_constants(timed):
-    assert calibration.fit_constants(timed, "vllm") == pytest.approx(built_in("vllm")[0], rel=0.02)
+    vllm = built_in("vllm")[0]
+    known = vllm._replace(decode_launch_ms=vllm.launch_ms)  # the lowest of the frameworks that were fitted
+    assert fit_frameworks(timed)["vllm"] == pytest.approx(known, rel=0.02)
 
 
 @pytest.mark.parametrize("hidden", ["own model", "other samples"])
@@ -154,7 +130,7 @@ def test_a_prediction_never_depends_on_hidden_measurements(timed, hidden):
     changed = timed.rows.model == "Qwen/Qwen3-8B"
     if hidden == "other samples":
         timed.rows.loc[changed, "sample"] = "fresh"
-    before = calibration.predict_runs(timed)
+    before = predict_runs(timed)
     timed.rows.loc[changed, "measured_tpot_ms"] *= 1.1
-    same = (calibration.predict_runs(timed) == before).all(axis=1)
+    same = (predict_runs(timed) == before).all(axis=1)
     assert same.tolist() == (changed | (hidden == "other samples")).tolist()

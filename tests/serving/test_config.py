@@ -5,7 +5,7 @@ import pytest
 import kernelscale as ks
 from kernelscale.experiments.scorecard import published
 from kernelscale.serving import kernel_shapes
-from kernelscale.serving.config import shipped_configs
+from kernelscale.serving.model.config import shipped_configs
 
 # The parameters of each language model as transformers 5.27.1 builds it from the same config, on PyTorch's
 # meta device. They include norms and biases.
@@ -169,12 +169,12 @@ def test_a_key_left_out_takes_its_own_types_default(dense, latent):
     def without(config, key):
         return ks.read_model({name: value for name, value in config.items() if name != key})
 
-    assert ks.read_model(dense | {"model_type": "qwen3", "hidden_size": 1024}).head_dim == 128
+    assert ks.read_model(dense | {"model_type": "qwen3", "hidden_size": 1024}).all_layers[0].head_dim == 128
     mixtral = dense | {"model_type": "mixtral", "num_local_experts": 8}
-    assert without(mixtral, "num_key_value_heads").kv_heads == 8
-    assert without(dense, "num_key_value_heads").kv_heads == 32
-    assert ks.read_model(mixtral | {"num_key_value_heads": None}).kv_heads == 32
-    assert without(latent, "first_k_dense_replace").mlp_layers == 3
+    assert without(mixtral, "num_key_value_heads").all_layers[0].kv_heads == 8
+    assert without(dense, "num_key_value_heads").all_layers[0].kv_heads == 32
+    assert ks.read_model(mixtral | {"num_key_value_heads": None}).all_layers[0].kv_heads == 32
+    assert without(latent, "first_k_dense_replace").kinds["MLP"] == 3
 
 
 @pytest.mark.parametrize(
@@ -265,3 +265,18 @@ def test_a_file_that_is_no_config_is_refused(tmp_path, content, message):
     (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(ks.KernelscaleError, match=message):
         ks.read_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("rope", "tokens"),
+    [
+        (None, 40_960),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}, 131_072),
+        ({"type": "linear", "factor": 2}, 81_920),
+        ({"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}, 40_960),
+    ],
+)
+def test_the_longest_request_follows_the_rope_scaling(dense, rope, tokens):
+    assert (
+        ks.read_model(dense | {"max_position_embeddings": 40_960, "rope_scaling": rope}).max_tokens == tokens
+    )

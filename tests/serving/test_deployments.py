@@ -1,11 +1,11 @@
-"""Traffic and deployments on real tables. Published measurements are met within a quarter."""
+"""Load and deployments on real tables. Published measurements are met within a quarter."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import kernelscale as ks
-from kernelscale.serving.evaluation import RESULTS
+from kernelscale.serving.estimate.evaluation import RESULTS
 
 pytestmark = pytest.mark.usefixtures("collection")
 QWEN = {"model": "Qwen/Qwen3-8B", "gpu": "h200_sxm", "framework": "vllm"}
@@ -57,10 +57,10 @@ def test_ttft_has_no_large_floor():
 
 
 def test_attention_dp_beats_tp_because_its_ranks_prefill_side_by_side():
-    run = DEEPSEEK | {"gpu": "b200_sxm", "batch": 256}
-    ranks, sliced = ks.estimate_serving(**run, dp=8, ep=8), ks.estimate_serving(**run, tp=8)
+    run = DEEPSEEK | {"gpu": "b200_sxm", "batch": 256, "pad_graphs": True, "max_graph_batch": 512}
+    ranks, sliced = ks.estimate_serving(**run, dp=8, ep=8, hold_steps=50), ks.estimate_serving(**run, tp=8)
     assert meets(ranks, "tpot", 36.9)
-    assert ranks.tpot_ms < sliced.tpot_ms < ks.estimate_serving(**run, dp=8, ep=8, hold_steps=0).tpot_ms
+    assert ranks.tpot_ms < sliced.tpot_ms < ks.estimate_serving(**run, dp=8, ep=8).tpot_ms
     assert says(ranks, "enable_balance")
 
 

@@ -1,16 +1,15 @@
 import json
 import runpy
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import kernelscale as ks
-from kernelscale.serving import Model, kernel_shapes
-from kernelscale.serving.layers import Attention, DeltaNet, Deployment, IndexedAttention, LatentAttention
-from kernelscale.serving.precision import Dtypes, choose_dtypes
-from kernelscale.serving.shapes import step_calls
-from kernelscale.serving.step import Part, Split, Step
+from kernelscale.serving.cost.calls import step_calls
+from kernelscale.serving.model.layers import Attention, DeltaNet, IndexedAttention, LatentAttention, Placement
+from kernelscale.serving.model.precision import Dtypes, choose_dtypes
+from kernelscale.serving.model.step import Part, Split, Step
 
 MAKER = runpy.run_path(str(Path(__file__).parents[1] / "fixtures/pin_layers.py"))
 RELEASED = json.loads(MAKER["PATH"].read_text(encoding="utf-8"))
@@ -29,21 +28,6 @@ def test_shapes_weights_and_cache_are_the_released_ones(request, name, tp, ep, d
     }
 
 
-@pytest.mark.parametrize("name", RELEASED)
-def test_a_model_can_be_made_from_its_sizes_alone(request, name):
-    model = ks.read_model(request.getfixturevalue(name))
-    names = [one.name for one in fields(Model)]
-    made = Model(**{name: getattr(model, name) for name in names[: names.index("state_bytes") + 1]})
-    assert MAKER["shapes"](made, 2, 1, 1) == MAKER["shapes"](model, 2, 1, 1)
-
-
-def test_a_replaced_size_reaches_the_layers(dense):
-    narrower = replace(ks.read_model(dense), mlp_width=1024, mlp_layers=5)
-    rows = kernel_shapes(narrower, batch=1, isl=8, osl=8).set_index(["phase", "operation"])
-    down = rows.loc["decode", "MLP down"]
-    assert (down.calls, down["shape"]["k"]) == (5, 1024)
-
-
 @pytest.mark.parametrize(("new", "cached"), [(512, 0), (512, 7000), (40, 100)])
 def test_a_part_is_timed_with_its_own_pairs_of_query_and_key(new, cached):
     (share, _, length), *others = Step((Part(3, new, cached), Part(5, 1, 900))).prefills()
@@ -52,15 +36,8 @@ def test_a_part_is_timed_with_its_own_pairs_of_query_and_key(new, cached):
 
 
 def calls(layer, part, **deployment):
-    on = Deployment(Split(), Dtypes(), **deployment)
+    on = Placement(Split(), Dtypes(), **deployment)
     return [call for call in step_calls([(1, layer)], Step((part,)), on) if call.group == "attention"]
-
-
-def test_a_size_that_only_sums_layers_up_cannot_be_replaced(dense):
-    model = ks.read_model(dense | {"model_type": "gemma2"})
-    assert replace(model, name="mine").all_layers == model.all_layers
-    with pytest.raises(ks.KernelscaleError, match="mlp_width cannot be replaced"):
-        replace(model, mlp_width=1024)
 
 
 def test_a_window_caps_the_cache_and_reaches_the_kernels():

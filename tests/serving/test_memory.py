@@ -9,11 +9,13 @@ import pytest
 import kernelscale as ks
 from kernelscale.devices import DEVICES, Device, find_device
 from kernelscale.serving.candidates import combinations
-from kernelscale.serving.evaluation import choose_tuning, evaluate
+from kernelscale.serving.estimate.evaluation import choose_tuning, evaluate
 from kernelscale.serving.frameworks import FRAMEWORKS, as_run, refusal
 from kernelscale.serving.memory import GIB, Memory, weights_gib
+from kernelscale.serving.model.step import Split
+from kernelscale.serving.notes import lines
+from kernelscale.serving.server import Server
 from kernelscale.serving.setup import open_setup
-from kernelscale.serving.step import Split
 
 LLAMA_70B = {
     "model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672,
@@ -46,7 +48,12 @@ ON = {"gpu": "h100_sxm", "framework": "vllm"}
 
 def server(config, framework="vllm", gpu="h100_sxm", **options):
     model, habits, device = ks.read_model(config), FRAMEWORKS[framework], find_device(gpu)
-    return Memory(model, as_run(model, habits, device), habits, device, **options)
+    return Memory(model, as_run(model, habits, device), habits, device, Server(gpu, framework, **options))
+
+
+def as_logged(config):
+    """The server behind the logs."""
+    return replace(server(config, gpu_memory_utilization=0.95), framework=FRAMEWORKS["vllm"].as_of("0.19.0"))
 
 
 def weights(memory, *split):
@@ -59,7 +66,7 @@ def room(memory, tokens, tp=1):
 
 @pytest.mark.parametrize(("config", "requests"), [(LLAMA_70B, 29.8), (QWEN_72B, 2.4)])
 def test_the_room_is_what_vllm_logged(config, requests):
-    assert room(server(config, gpu_memory_utilization=0.95), 8192, tp=2) == pytest.approx(requests, rel=0.05)
+    assert room(as_logged(config), 8192, tp=2) == pytest.approx(requests, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +101,8 @@ def test_layers_left_in_16_bits_weigh_what_they_do(latent):
 
 def test_a_note_says_when_the_longest_request_would_not_fit():
     def notes(positions):
-        memory = server(QWEN_72B | {"max_position_embeddings": positions}, gpu_memory_utilization=0.95)
-        return " ".join(memory.notes(Split(2)))
+        memory = as_logged(QWEN_72B | {"max_position_embeddings": positions})
+        return lines(memory.notes(Split(2)))
 
     assert "--max-model-len" in notes(32768)
     assert "--max-model-len" not in notes(16384)
@@ -131,7 +138,7 @@ def test_many_splits_are_counted_as_each_alone(request, name, framework):
 
 
 def test_the_default_share_is_the_frameworks_own(dense):
-    shares = {name: server(dense, name).settings(Split())["gpu_memory_utilization"] for name in FRAMEWORKS}
+    shares = {name: server(dense, name).utilization(Split()) for name in FRAMEWORKS}
     held_mib = 512 + 1.5 * 8192 + 2 * 256 + 128 + 58 * 8
     assert shares == {"vllm": 0.92, "sglang": round(1 - held_mib / 1024 / 79.19, 3), "trtllm": 0.9}
 
@@ -222,7 +229,7 @@ def test_only_block_fp8_needs_whole_blocks(sparse):
 @pytest.mark.usefixtures("collection")
 def test_a_server_that_would_not_start_does_not_fit():
     """At 0.9 the weights fit, and one request does not."""
-    setup = open_setup(LLAMA_70B, **ON, gpu_memory_utilization=0.9)
+    setup = open_setup(ks.read_model(LLAMA_70B), Server(**ON, gpu_memory_utilization=0.9))
     (row,) = without_tables(setup, tp=1, ep=1, isl=15000, osl=1000).itertuples()
     assert (row.feasible, row.max_batch) == (False, 0)
     assert row.reason.startswith("vLLM does not start")
@@ -231,7 +238,9 @@ def test_a_server_that_would_not_start_does_not_fit():
 
 @pytest.mark.usefixtures("collection")
 def test_a_refused_split_keeps_its_times(sparse):
-    rows = without_tables(open_setup(sparse | BLOCK_FP8, **ON), tp=8, ep=[1, 2, 8], isl=1024, osl=128)
+    rows = without_tables(
+        open_setup(ks.read_model(sparse | BLOCK_FP8), Server(**ON)), tp=8, ep=[1, 2, 8], isl=1024, osl=128
+    )
     assert rows.feasible.tolist() == [False, False, True]
     assert (rows.tpot_ms > 0).all()
     assert "multiples of 128" in rows.reason[0]
@@ -250,3 +259,72 @@ def test_devices():
     racks = {one.name: (one.node_gpus, one.linked_gpus) for one in DEVICES if one.node_gpus != 8}
     assert racks == {"gb200": (4, 72), "gb300": (4, 72)}
     assert Device("own", "Own", 1, 2, 3, 4, 40, 50).total_gib == 40
+
+
+@pytest.mark.usefixtures("collection")
+@pytest.mark.parametrize(("name", "logged"), [("27B", 248), ("35B-A3B", 559), ("122B-A10B", 54)])
+def test_sglang_keeps_several_states_for_each_request(name, logged):
+    """SGLang 0.5.9's logs at TP4. They do not give the share of memory; all three fit one of 0.9."""
+    today = server(f"Qwen3.5-{name}", "sglang", gpu_memory_utilization=0.9)
+    logging = replace(today, framework=today.framework.as_of("0.5.9"))
+    assert logging.capacity(Split(4), 1280).requests == pytest.approx(logged, rel=0.02)
+    assert today.capacity(Split(4), 1280).requests == pytest.approx(logged * 3 / 5, abs=2)
+
+
+@pytest.mark.usefixtures("collection")
+@pytest.mark.parametrize(
+    ("config", "dtype", "tp", "share", "logged"),
+    [
+        ("Qwen3.5-27B", "fp8_block", 1, 0.95, 856),
+        ("NVIDIA-Nemotron-3-Super-120B-A12B-FP8", None, 2, None, 524),
+    ],
+)
+def test_vllms_state_blocks_are_near_those_that_it_logged(config, dtype, tp, share, logged):
+    """From pull requests: 551 of vLLM's recipes, and 95 of NVIDIA's retail-shopping-assistant."""
+    memory = open_setup(ks.read_model(config), Server(**ON, dtype=dtype, gpu_memory_utilization=share)).memory
+    assert memory.capacity(Split(tp), 1280).state_slots == pytest.approx(logged, rel=0.1)
+
+
+def test_tensorrt_llm_reserves_a_state_for_each_place_in_the_batch():
+    memory = server(NEMOTRON_H_56B, "trtllm", "h200_sxm")
+    slots = memory.capacity(Split(), 40_000).state_slots
+    few, most = (memory.capacity(Split(), 40_000, running=running).requests for running in (1, slots))
+    assert 40 < slots < 70
+    assert few > 10 > 2 > most > 0
+
+
+def test_vllm_sets_graphs_aside_unless_its_second_model_runner_runs_the_model(dense, sparse):
+    assert server(dense).graphs_gib(Split()) == 0
+    memory = server(sparse)
+    assert memory.graphs_gib(Split(8)) == pytest.approx(2 * 51 * 94 * 0.5 / 1024)
+    earlier = replace(memory, framework=memory.framework.as_of("0.19.0"))
+    assert earlier.usable_gib(Split(8)) - memory.usable_gib(Split(8)) == pytest.approx(4.68, abs=0.01)
+
+
+@pytest.mark.parametrize(("framework", "head_bytes"), [("vllm", 0), ("sglang", 2 * 2 * 128256 * 4096)])
+def test_a_drafter_adds_a_block_and_its_cache(dense, framework, head_bytes):
+    plain, drafting = (server(dense, framework).capacity(Split(), 1000, drafts) for drafts in (0, 3))
+    block_bytes = 2 * 4096 * (2 * 4096 + 6144 + 4096 + 3 * 14336)
+    assert (drafting.weights_gib - plain.weights_gib) * GIB == pytest.approx(block_bytes + head_bytes)
+    assert drafting.request_gib / plain.request_gib == pytest.approx(33 / 32)
+
+
+def test_an_image_encoder_takes_memory_and_lowers_sglangs_share(dense):
+    vision = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
+    text, both = server(dense, "sglang"), server({"text_config": dense, "vision_config": vision}, "sglang")
+    assert (weights(both) - weights(text)) * GIB == pytest.approx(2 * 27 * 1152 * (4 * 1152 + 2 * 4304))
+    without_prefill_graphs = 1 - (512 + 1.5 * 8192 + 2 * 256 + 128) / 1024 / 79.19
+    assert both.utilization(Split()) == pytest.approx(0.9248 * without_prefill_graphs, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("framework", "gpu", "tp", "largest"),
+    [
+        ("sglang", "h100_sxm", 2, 256), ("sglang", "h100_sxm", 4, 512), ("sglang", "l40s", 1, 32),
+        ("sglang", "b200_sxm", 1, 512), ("trtllm", "h100_sxm", 8, 128), ("vllm", "l40s", 1, 512),
+    ],
+)  # fmt: skip
+def test_decode_graphs_stop_where_the_framework_stops_them(dense, framework, gpu, tp, largest):
+    graphs = server(dense, framework, gpu, pad_graphs=True).graphs
+    batches = np.array([3, largest - 1, largest + 1])
+    assert graphs.padded(batches, Split(tp), 0).tolist() == [4, largest, largest + 1]

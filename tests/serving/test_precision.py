@@ -1,15 +1,14 @@
 """What a checkpoint declares, what the user names in its place, and what then runs."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
 import kernelscale as ks
 from kernelscale.devices import find_device
-from kernelscale.serving.checkpoint import read_precision
 from kernelscale.serving.frameworks import FRAMEWORKS, as_run, precision_notes
-from kernelscale.serving.precision import FORMATS, choose_dtypes, stand_in
+from kernelscale.serving.model.checkpoint import read_precision
+from kernelscale.serving.model.precision import FORMATS, choose_dtypes, stand_in
 from kernelscale.tables.collection import data_folder
 
 WIDE = "bfloat16"
@@ -148,9 +147,8 @@ def test_naming_the_checkpoints_own_dtype_keeps_its_exceptions(latent):
     assert formats() == formats(dtype="FP8") == formats(dtype="auto") == ["fp8_block", WIDE]
     assert formats(moe_dtype="mxfp4") == ["w4a16_mxfp4", WIDE, "fp8_block"]
     assert formats(dtype="nvfp4") == ["nvfp4"]
-    assert choose_dtypes(replace(model, dtype="fp8")).formats == ["fp8"]
     (note,) = precision_notes(model, choose_dtypes(model), find_device("h200_sxm"))
-    assert "98.3% fp8_block, 1.7% bfloat16" in note
+    assert "98.3% fp8_block, 1.7% bfloat16" in note.text
 
 
 @pytest.mark.parametrize(
@@ -188,7 +186,11 @@ def test_every_quantisation_in_the_collection_is_read():
     quantised = 0
     for file in files:
         content = json.loads(file.read_text(encoding="utf-8"))
-        dtypes = read_precision({}, content) if "hf_quant" in file.name else read_precision(content)
+        dtypes = (
+            read_precision({"quantization_config": content})
+            if "hf_quant" in file.name
+            else read_precision(content)
+        )
         assert set(dtypes.formats) <= set(FORMATS), file.name
         assert dtypes.cache in (WIDE, "fp8"), file.name
         assert (dtypes.dense != WIDE) == ("quantization" in str(content)), file.name
@@ -201,7 +203,7 @@ def test_every_quantisation_in_the_collection_is_read():
     [
         ("nvfp4", "vllm", "b200_sxm", "nvfp4"),
         ("nvfp4", "vllm", "h200_sxm", "w4a16_nvfp4"),
-        ("fp8", "sglang", "a100_sxm", "w8a16_fp8"),
+        ("fp8", "vllm", "a100_sxm", "w8a16_fp8"),
         ("int8", "trtllm", "a100_sxm", "int8"),
         ("mxfp4", "vllm", "b200_sxm", "w4a16_mxfp4"),
         ("mxfp4", "trtllm", "b200_sxm", "w4a8_mxfp4_mxfp8"),
@@ -234,3 +236,24 @@ def test_a_named_dtype_wins_over_the_frameworks_default(latent):
 )
 def test_the_nearest_rows_stand_in(dtype, present, nearest):
     assert stand_in(dtype, present) == nearest
+
+
+def test_compression_config_is_read_as_quantization_config_is(dense):
+    scheme = compressed({"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128})
+    older, newer = (
+        ks.read_model(dense | {key: scheme}) for key in ("compression_config", "quantization_config")
+    )
+    assert older.precision == newer.precision
+    assert older.dtype == "int4_wo"
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config", "quantization"])
+def test_a_scheme_without_its_method_is_refused(dense, key):
+    with pytest.raises(ks.KernelscaleError, match=f"its {key} has no quant_method"):
+        ks.read_model(dense | {key: {"bits": 4, "group_size": 128}})
+
+
+@pytest.mark.parametrize("pattern", ["(.*.*)*x$", r"(\w|.|\S)*(?<!j)$"])
+def test_a_pattern_that_would_match_for_ever_is_refused(dense, pattern):
+    with pytest.raises(ks.KernelscaleError, match="Simplify it"):
+        ks.read_model(dense | {"quantization_config": compressed(EIGHT_BITS, ignore=[f"re:{pattern}"])})

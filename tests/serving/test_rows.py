@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 import kernelscale as ks
-from kernelscale.serving.doubts import doubts
+from kernelscale.serving.cost.doubts import doubts
+from kernelscale.serving.cost.stack import open_stack
+from kernelscale.serving.model.step import Call, Part, Split, Step
+from kernelscale.serving.server import Server
 from kernelscale.serving.setup import open_setup
-from kernelscale.serving.shapes import step_calls
-from kernelscale.serving.stack import open_stack
-from kernelscale.serving.step import Call, Part, Split, Step
 
 pytestmark = pytest.mark.usefixtures("collection")
 PROMPT, DECODE = Part(1, 8192), Part(32, 1, 8192)
@@ -17,8 +17,8 @@ PROMPT, DECODE = Part(1, 8192), Part(32, 1, 8192)
 
 def planned(model, stack, part, split=(1, 1, 1), **options):
     """The stack, and a step's calls by name."""
-    setup = open_setup(model, *stack.split("/"), **options)
-    calls = step_calls(setup.model.groups(setup.dtypes), Step((part,)), setup.deployment(Split(*split)))
+    setup = open_setup(ks.read_model(model), Server(*stack.split("/"), **options))
+    calls = setup.calls(Split(*split), Step((part,)))
     return setup.stack, {call.name: call for call in calls}
 
 
@@ -107,7 +107,7 @@ def test_tokens_reach_their_experts_as_the_framework_sends_them(sparse, stack, s
 
 def test_an_all_to_all_that_no_table_times_is_refused(sparse):
     with pytest.raises(ks.KernelscaleError, match="No table times the all-to-all of vLLM on l40s"):
-        open_setup(sparse, "l40s", "vllm", all_to_all=True)
+        open_setup(ks.read_model(sparse), Server("l40s", "vllm", all_to_all=True))
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_an_all_to_all_that_no_table_times_is_refused(sparse):
 )
 def test_doubtful_rows_are_named(model, stack, part, options, name, words):
     stack, calls = planned(model, stack, part, (8, 8, 1), **options)
-    said = " ".join(doubts(stack, source(stack, calls[name]), calls[name]))
+    said = " ".join(doubts(stack, source(stack.as_measured, calls[name]), calls[name]))
     assert words in said if words else not said
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from kernelscale.errors import KernelscaleError, KernelscaleWarning
 from kernelscale.files import guarding
-from kernelscale.serving.runs import COLUMNS, read_runs
+from kernelscale.serving.calibration.runs import COLUMNS, read_runs
 
 TABLE = "isl,osl,batch,rate,ttft_ms,tpot_ms,tp,gpu\n1024,256,8,,80.5,7.25,2,h200\n512.5,64,,2.5,31,6,1,h100\n"
 SHARED = {

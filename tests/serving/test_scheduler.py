@@ -8,16 +8,16 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.experiments.replay import replay
+from kernelscale.serving.closed_form.scheduler import serve
+from kernelscale.serving.closed_form.step_times import Curve, StepTimes
+from kernelscale.serving.closed_form.workers import Load
 from kernelscale.serving.constants import Constants, built_in, with_given
-from kernelscale.serving.scheduler import serve
-from kernelscale.serving.step_times import Curve, StepTimes
-from kernelscale.serving.workers import Traffic
 
 BUDGET = 8192
 DEFAULTS = {
     "isl": 1000, "osl": 200, "batch": np.nan, "rate": np.nan, "arrivals": "poisson", "length_spread": 0.0,
     "requests": np.inf, "accepted_tokens": 0, "workers": 1, "prefill_workers": 0, "max_running": 256,
-    "is_separate": False, "dp": 1, "hold_steps": 0,
+    "is_separate": False, "dp": 1, "hold_steps": 0, "graphed": 1024,
 }  # fmt: skip
 
 
@@ -42,13 +42,17 @@ def closed_form(*cases, **constants):
         prompt_tokens=isl,
         sequence_share=np.where(rows.is_separate | (rows.prefill_workers > 0), 0, 1 / BUDGET),
         kernels=100 * ones,
+        decode_kernels=100 * ones,
+        graphed_sequences=rows.graphed.to_numpy(),
+        is_open=rows.batch.isna().to_numpy(),
+        reach=np.zeros((len(rows), 2)),
         is_eager=ones > 0,
         stream_tokens=ones,
         transfer_ms=0 * ones,
         **{name: rows[name].to_numpy() for name in ("max_running", "is_separate", "dp", "hold_steps")},
     )
-    numbers = {name: rows[name].to_numpy(float) for name in Traffic._fields if name != "is_even"}
-    traffic = Traffic(is_even=(rows.arrivals == "even").to_numpy(), **numbers)
+    numbers = {name: rows[name].to_numpy(float) for name in Load._fields if name != "is_even"}
+    traffic = Load(is_even=(rows.arrivals == "even").to_numpy(), **numbers)
     return pd.DataFrame(serve(times, traffic, Constants(**constants))._asdict())
 
 
@@ -131,7 +135,7 @@ def test_a_prefill_worker_queues_as_in_the_replay(arrivals):
 
 
 def test_a_lone_request_waits_for_nobody():
-    host = {"step_overhead_ms": 1, "request_overhead_ms": 5, "token_overhead_ms": 0.002, "burst_share": 0.5}
+    host = {"step_overhead_ms": 1, "request_overhead_ms": 5, "token_overhead_ms": 0.002}
     for load in ({"batch": 1}, {"batch": 1, "requests": 10}, {"rate": 1e-5}):
         alone = one(host, **load)
         assert (alone.ttft_ms, alone.tpot_ms) == pytest.approx((5 + 2 + 33 + 1, 8.05 + 1), rel=1e-3)
@@ -142,8 +146,18 @@ def test_a_step_with_prompts_lasts_as_long_as_its_launches():
     assert one({"launch_ms": 0.2}, batch=1).ttft_ms == pytest.approx(33)
 
 
+def test_a_decode_step_without_a_graph_lasts_as_long_as_its_launches():
+    def tpot_ms(**load):
+        return one({"decode_launch_ms": 0.3}, graphed=32, isl=1, osl=10_000, **load).tpot_ms
+
+    assert [tpot_ms(batch=batch) for batch in (32, 33, 200)] == pytest.approx([9.6, 30, 30], rel=0.01)
+    by_rate = [tpot_ms(rate=rate) for rate in np.linspace(0.05, 0.6, 12)]
+    assert (np.diff(by_rate) > -0.01).all()
+    assert by_rate[0] < 9 < 29 < by_rate[-1]
+
+
 def test_a_burst_moves_waiting_to_the_first_token_and_adds_no_work():
-    even, burst = one(batch=64, is_separate=True), one({"burst_share": 1}, batch=64, is_separate=True)
+    even, burst = one(batch=64, is_separate=True), one(requests=64, batch=64, is_separate=True)
     assert burst.ttft_ms > 10 * even.ttft_ms
     assert burst.tpot_ms < even.tpot_ms
     assert burst.requests_per_s == pytest.approx(even.requests_per_s, rel=0.05)
@@ -198,13 +212,14 @@ def test_more_load_is_never_quicker_and_a_row_never_depends_on_the_others():
 
 
 @pytest.mark.parametrize(
-    "given", [{"burst_share": 2}, {"step_overhead_ms": -1}, {"burst": 1}, {"lag_steps": "inf"}]
+    "given", [{"burst_share": 0}, {"step_overhead_ms": -1}, {"burst": 1}, {"lag_steps": "inf"}]
 )
 def test_bad_constants_are_refused(given):
     with pytest.raises(ks.KernelscaleError, match=next(iter(given))):
         with_given(built_in("vllm")[0], given)
 
 
-def test_the_released_constants_at_zero_leave_only_kernels():
-    zeros = {"step_overhead_ms": 0, "request_overhead_ms": 0, "burst_share": 0}
-    assert with_given(built_in("sglang")[0], zeros) == Constants()
+@pytest.mark.parametrize("name", Constants._fields)
+def test_a_constant_changes_only_itself(name):
+    usual = built_in("sglang")[0]
+    assert with_given(usual, {name: 0.5}) == usual._replace(**{name: 0.5})

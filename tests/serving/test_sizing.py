@@ -4,7 +4,7 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.serving import size
-from kernelscale.serving.space import DEPLOYMENT
+from kernelscale.serving.sizing.space import DEPLOYMENT
 
 pytestmark = pytest.mark.usefixtures("collection")
 MODEL = "Qwen/Qwen3-8B"

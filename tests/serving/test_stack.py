@@ -11,8 +11,12 @@ import kernelscale as ks
 from kernelscale.cli import main
 from kernelscale.experiments.one_layer import time_layer
 from kernelscale.experiments.scorecard import published
-from kernelscale.serving import calibration, stack
-from kernelscale.serving.timing import fastest
+from kernelscale.serving import Constants
+from kernelscale.serving.calibration import errors
+from kernelscale.serving.calibration.collection import predict_runs
+from kernelscale.serving.calibration.fit import time_runs
+from kernelscale.serving.cost import stack
+from kernelscale.serving.cost.timing import fastest
 
 pytestmark = pytest.mark.usefixtures("collection")
 ON = {"gpu": "h100_sxm", "framework": "vllm"}
@@ -65,7 +69,7 @@ def test_the_published_results_are_what_the_code_gives():
     runs = published("serving").query("gpu == 'h100_sxm' and framework == 'vllm' and dtype == 'bf16'")
     for run in runs[::30].to_dict("records"):
         names = ("batch", "isl", "osl", "tp", "requests", "chunk_tokens")
-        settings = {name: run[name] for name in names} | {"constants": calibration.Constants()._asdict()}
+        settings = {name: run[name] for name in names} | {"constants": Constants()._asdict()}
         serving = ks.estimate_serving(run["config"], **ON, **settings)
         assert serving.tpot_ms == pytest.approx(run["uncalibrated_tpot_ms"], rel=0.02)
         assert serving.ttft_ms == pytest.approx(run["uncalibrated_ttft_ms"], rel=0.02)
@@ -76,9 +80,9 @@ def test_todays_code_beats_the_peer_with_constants_from_other_models():
     runs = published("serving").dropna(subset="peer_tpot_ms")
     runs = runs.query("gpu == 'h100_sxm' and framework == 'vllm' and sample == 'main' and not has_experts")
     runs = runs.drop(columns=["ttft_ms", "tpot_ms", "max_batch"])
-    scored = runs.assign(**calibration.predict_runs(calibration.time_runs(runs)))
+    scored = runs.assign(**predict_runs(time_runs(runs)))
     assert len(scored) > 130
-    assert (calibration.errors(scored).median() < calibration.errors(scored, "peer_").median()).all()
+    assert (errors(scored).median() < errors(scored, "peer_").median()).all()
 
 
 def test_a_sweep_keeps_what_is_infeasible_and_agrees_with_single_estimates(dense):
@@ -190,9 +194,9 @@ def test_refusals_name_the_way_out(dense, change, message):
 def test_the_command_gives_the_same_answer(capsys, form):
     line = "model Qwen/Qwen3-32B --gpu h100_sxm --framework vllm --tp 2 --batch 32 --isl 2048 --osl 256"
     with pytest.raises(SystemExit) as stop:
-        main([*line.split(), "--format", form, "--constant", "burst_share=1"])
+        main([*line.split(), "--format", form, "--constant", "lag_steps=0"])
     out = capsys.readouterr().out
-    found = ks.estimate_serving("Qwen/Qwen3-32B", tp=2, constants={"burst_share": 1}, **ON, **WORK)
+    found = ks.estimate_serving("Qwen/Qwen3-32B", tp=2, constants={"lag_steps": 0}, **ON, **WORK)
     assert stop.value.code == 0
     if form == "json":
         assert [json.loads(out)[key] for key in ("ttft_ms", "tpot_ms")] == [found.ttft_ms, found.tpot_ms]

@@ -7,22 +7,23 @@ import pytest
 import kernelscale as ks
 from kernelscale.devices import DEVICES, find_device
 from kernelscale.experiments.one_layer import time_layer
-from kernelscale.serving import timing
-from kernelscale.serving.layers import Attention, Deployment
-from kernelscale.serving.layers.base import nccl
-from kernelscale.serving.network import transfer_ms
-from kernelscale.serving.precision import Dtypes
+from kernelscale.serving.cost import timing
+from kernelscale.serving.cost.calls import step_calls
+from kernelscale.serving.cost.network import transfer_ms
+from kernelscale.serving.cost.stack import open_stack
+from kernelscale.serving.cost.timing import time_call
+from kernelscale.serving.model.layers import Attention, Placement
+from kernelscale.serving.model.layers.base import nccl
+from kernelscale.serving.model.precision import Dtypes
+from kernelscale.serving.model.step import Part, Split, Step
+from kernelscale.serving.server import Server
 from kernelscale.serving.setup import open_setup
-from kernelscale.serving.shapes import draft_layers, step_calls
-from kernelscale.serving.stack import open_stack
-from kernelscale.serving.step import Part, Split, Step
-from kernelscale.serving.timing import time_call
 
 needs_collection = pytest.mark.usefixtures("collection")
 
 
 def by_name(layers, part, split=(1, 1, 1), **deployment):
-    on = Deployment(Split(*split), Dtypes(), **deployment)
+    on = Placement(Split(*split), Dtypes(), **deployment)
     return {call.name: call for call in step_calls(layers, Step((part,)), on)}
 
 
@@ -39,11 +40,14 @@ def test_a_check_is_exchanged_as_a_decode(sparse, new, family):
 
 
 def test_a_draft_is_one_block_and_the_head(latent, hybrid):
-    calls = by_name(draft_layers(ks.read_model(latent)), Part(8, 1, 1000), (8, 1, 1))
+    model = ks.read_model(latent)
+    calls = by_name(
+        [(1, layer) for layer in (*model.drafter, model.all_layers[-1])], Part(8, 1, 1000), (8, 1, 1)
+    )
     assert [calls[name].calls for name in ("draft input", "MLA decode", "routed experts")] == [1, 1, 1]
     assert (calls["output head"].calls, calls["all-reduce"].calls) == (1, 3)
-    kinds = [layer.kind for _, layer in draft_layers(ks.read_model(hybrid))]
-    assert kinds == ["DraftInput", "attention", "MLP", "Head"]
+    kinds = [layer.kind for layer in ks.read_model(hybrid).drafter]
+    assert kinds == ["DraftInput", "attention", "MLP"]
 
 
 @needs_collection
@@ -68,7 +72,9 @@ def test_a_short_query_reads_the_cache_once_and_pays_for_its_arithmetic(model, k
 
 def test_every_gpu_can_send_a_cache_and_a_rack_does_it_fastest():
     times = {device.name: transfer_ms(device, 1e9) for device in DEVICES}
-    assert [times[gpu] for gpu in ("h100_sxm", "b200_sxm")] == pytest.approx([20.01, 10.01])
+    assert [times[gpu] for gpu in ("h100_sxm", "b200_sxm", "b300_sxm")] == pytest.approx(
+        [20.01, 20.01, 10.01]
+    )
     assert min(times.values()) == times["gb200"]
 
 
@@ -78,15 +84,15 @@ def test_a_gather_pays_for_the_link_that_it_crosses():
     call = nccl("gather", "all_gather", True, 2**26, gpus)
     nodes, rack = (time_call(open_stack(gpu, "sglang"), call, 5) for gpu in ("b200_sxm", "gb200"))
     assert nodes.basis.tolist() == ["measured"] * 2 + ["analytic"] * 3
-    assert nodes.latency_ms[2] - nodes.latency_ms[1] == pytest.approx(0.01 + 2**27 / 2 / 8 / 100e6)
+    assert nodes.latency_ms[2] - nodes.latency_ms[1] == pytest.approx(0.01 + 2**27 / 2 / 8 / 50e6)
     assert rack.latency_ms[1] == pytest.approx(nodes.latency_ms[1], rel=0.2)
     assert rack.latency_ms[4] > 1.5 * rack.latency_ms[3]
     assert "across nodes" in rack.call.stand_in
 
 
 def collectives(model, stack, part, split, **options):
-    setup = open_setup(model, *stack.split("/"), **options)
-    calls = step_calls(setup.model.groups(setup.dtypes), Step((part,)), setup.deployment(Split(*split)))
+    setup = open_setup(ks.read_model(model), Server(*stack.split("/"), **options))
+    calls = setup.calls(Split(*split), Step((part,)))
     return {call.name: time_call(setup.stack, call, 1) for call in calls if call.group == "collectives"}
 
 
@@ -115,8 +121,8 @@ def test_the_all_reduce_of_a_rack_is_that_of_its_framework(latent):
 
 @needs_collection
 def test_the_analytic_exchange_is_near_the_rows_that_there_are(latent):
-    setup = open_setup(latent, "h200_sxm", "sglang", all_to_all=True)
-    on = setup.deployment(Split(1, 32, 32))
+    setup = open_setup(ks.read_model(latent), Server("h200_sxm", "sglang", all_to_all=True))
+    on = setup.placement(Split(1, 32, 32))
     calls = step_calls(setup.model.groups(setup.dtypes), Step((Part(128 * 32, 1, 1000),)), on)
     call = next(call for call in calls if call.family == "deepep_ll")
     one_node = time_call(setup.stack, call._replace(gpus=8), 1).latency_ms
@@ -128,9 +134,13 @@ def test_the_analytic_exchange_is_near_the_rows_that_there_are(latent):
 
 @needs_collection
 def test_repeated_shapes_are_predicted_once(dense, monkeypatch):
-    setup, batches = open_setup(dense, "h100_sxm", "vllm"), np.array([64, 1, 64, 8, 1])
-    rows = pd.DataFrame({"tp": [1] * 5, "ep": 1, "dp": 1})
-    alone = [sum(one.total_ms[0] for one in setup.time(rows[:1], Step((Part(n, 1, 99),)))) for n in batches]
+    setup, batches = open_setup(ks.read_model(dense), Server("h100_sxm", "vllm")), np.array([64, 1, 64, 8, 1])
+
+    def step_ms(sequences):
+        calls = setup.calls(Split(), Step((Part(sequences, 1, 99),)))
+        return sum(time_call(setup.stack, call, np.size(sequences)).total_ms for call in calls)
+
+    alone = [step_ms(sequences).item() for sequences in batches]
     asked, fastest = [], timing.fastest
 
     def counting(fit, shape):
@@ -138,16 +148,14 @@ def test_repeated_shapes_are_predicted_once(dense, monkeypatch):
         return fastest(fit, shape)
 
     monkeypatch.setattr(timing, "fastest", counting)
-    assert sum(one.total_ms for one in setup.time(rows, Step((Part(batches, 1, 99),)))) == pytest.approx(
-        alone
-    )
+    assert step_ms(batches) == pytest.approx(alone)
     assert set(asked) == {3}
 
 
 def latency_us(model, stack, part, name, split=(8, 1, 1), **options):
     """An operation's time in its own rows and as it is counted, and the note on the difference."""
-    setup = open_setup(model, *stack.split("/"), **options)
-    calls = step_calls(setup.model.groups(setup.dtypes), Step((part,)), setup.deployment(Split(*split)))
+    setup = open_setup(ks.read_model(model), Server(*stack.split("/"), **options))
+    calls = setup.calls(Split(*split), Step((part,)))
     (call,) = (call for call in calls if call.name == name)
     own, counted = (time_call(setup.stack, one, 1) for one in (call._replace(bound=()), call))
     return 1000 * own.latency_ms.item(), 1000 * counted.latency_ms.item(), counted.call.stand_in
@@ -179,14 +187,12 @@ def test_a_short_prompt_does_not_pay_the_launches_in_a_sparse_modules_rows():
 
 
 @needs_collection
-def test_an_fp8_latent_cache_is_no_slower_than_a_wide_one(latent):
+def test_an_fp8_latent_cache_takes_the_time_of_the_default_backend(latent):
     narrow, wide = (
         latency_us(latent, "h200_sxm/sglang", Part(64, 1, 8192), "MLA decode", kv_dtype=dtype)
         for dtype in ("fp8", "bfloat16")
     )
-    assert narrow[0] > 5 * wide[0]
-    assert narrow[1] == wide[1]
-    assert "another attention backend" in narrow[2]
+    assert narrow[1] == narrow[0] > 5 * wide[1]
 
 
 @needs_collection

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 import kernelscale as ks
+from kernelscale.serving.cost.network import transfer_ms
 from kernelscale.serving.memory import GIB, weights_gib
-from kernelscale.serving.network import transfer_ms
+from kernelscale.serving.model.step import Split
+from kernelscale.serving.server import Server
 from kernelscale.serving.setup import open_setup
-from kernelscale.serving.step import Split
 
 pytestmark = pytest.mark.usefixtures("collection")
 
@@ -20,15 +21,17 @@ def prose(chapter):
 
 def test_the_sums_for_qwen3_32b_on_two_gpus():
     model, split = ks.read_model("Qwen/Qwen3-32B"), Split(tp=2)
-    setup = open_setup(model, "h200_sxm", "vllm", dtype="fp8")
-    device, request_gib = setup.stack.device, lambda tokens: setup.budget.request_gib(split, tokens)
+    setup = open_setup(ks.read_model(model), Server("h200_sxm", "vllm", dtype="fp8"))
+    device, request_gib = setup.stack.device, lambda tokens: setup.memory.request_gib(split, tokens)
     attention, mlp = (sum(one.n * one.k for one in layer.matrices(Split())) for layer in model.all_layers[:2])
-    weights = model.attention_layers * (attention + mlp)
+    blocks = model.kinds["attention"]
+    weights = blocks * (attention + mlp)
     flops = 2 * weights * 4096
     read_bytes = weights / 2 + (model.parameters - weights) / 2, 32 * GIB * request_gib(4096 + 256)
     sums = [
-        f"{model.attention_layers} blocks, {model.hidden:,} wide. A block has {attention / 1e6:.0f} million",
-        f"{model.mlp_width:,} = {mlp / 1e6:.0f} million in its MLP. That makes {weights / 1e9:.1f} billion",
+        f"{blocks} blocks, {model.hidden:,} wide. A block has {attention / 1e6:.0f} million",
+        f"{model.all_layers[1].width:,} = {mlp / 1e6:.0f} million in its MLP.",
+        f"in its MLP. That makes {weights / 1e9:.1f} billion",
         f"add {2 * (model.parameters - weights) / 1e9:.1f} GB",
         f"{weights_gib(model, split, setup.dtypes):.0f} GiB on each",
         f"= {2 * request_gib(1) * GIB / 1024:.0f} KiB",

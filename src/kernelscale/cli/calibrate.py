@@ -1,12 +1,12 @@
 """``kernelscale calibrate``: hold the serving estimates against your own benchmark, and fit them to it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from kernelscale.cli import common
-from kernelscale.cli import serving_options as options
+from kernelscale.cli import serving_options as flags
 from kernelscale.cli.printing import Format, choose_format, emit, json_text, printable, render, tell
 
 _SHOWN = {
@@ -14,11 +14,12 @@ _SHOWN = {
     "measured_ttft_ms": "ttft_ms", "default_ttft_ms": "default", "ttft_ms": "calibrated",
     "measured_tpot_ms": "tpot_ms", "default_tpot_ms": "default ", "tpot_ms": "calibrated ",
 }  # fmt: skip
+_REPORTED = ("framework", "version", "revision", "tpot_width", "ttft_width", "features", "runs")
 _TITLE = "Each measured time, its estimate by default, and that from a calibration on the other runs."
 
 
+@flags.with_flags(but=("isl", "osl", "batch", "rate"))
 def calibrate(
-    context: Context,
     runs: Annotated[
         list[str],
         Argument(
@@ -28,36 +29,11 @@ def calibrate(
     model: Annotated[
         str | None, Option(help="A config.json, its folder or a name in the collection; else the runs' own.")
     ] = None,
-    gpu: options.Gpu = None,
-    framework: options.Framework = None,
-    version: options.Version = None,
-    dtype: options.Dtype = None,
-    moe_dtype: options.MoeDtype = None,
-    kv_dtype: options.KvDtype = None,
-    tp: options.Tp = None,
-    ep: options.Ep = None,
-    dp: options.Dp = None,
-    workers: options.Workers = None,
-    prefill_workers: options.PrefillWorkers = None,
-    prefill_tp: options.PrefillSplit = None,
-    prefill_ep: options.PrefillSplit = None,
-    prefill_dp: options.PrefillSplit = None,
-    all_to_all: options.AllToAll = None,
-    arrivals: options.Arrivals = None,
-    length_spread: options.LengthSpread = None,
-    requests: options.Requests = None,
-    prefix_tokens: options.PrefixTokens = None,
-    draft_tokens: options.DraftTokens = None,
-    accepted_tokens: options.AcceptedTokens = None,
-    max_running: options.MaxRunning = None,
-    chunk_tokens: options.ChunkTokens = None,
-    hold_steps: options.HoldSteps = None,
-    stream_tokens: options.StreamTokens = None,
-    gpu_memory_utilization: options.GpuMemoryUtilization = None,
     form: common.FormatOption = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write the calibration to this file, for --calibration.")
     ] = None,
+    **options: Any,
 ) -> None:
     """Compare the serving estimates with your own benchmark, and fit the server's constants to it.
 
@@ -69,9 +45,9 @@ def calibrate(
 
     form = choose_format(form, None)
     with common.telling_fits():
-        calibration = calibrate_serving(runs, **options.given(context, "runs"))
+        calibration = calibrate_serving(runs, model=model, **flags.given(options))
     if form == Format.JSON:
-        text = json_text(vars(calibration) | {
+        text = json_text({name: getattr(calibration, name) for name in _REPORTED} | {
             "constants": calibration.constants._asdict(),
             "errors": calibration.errors.to_dict("index"),
             "runs_needed": calibration.runs_needed,

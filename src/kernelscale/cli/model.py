@@ -1,11 +1,11 @@
 """``kernelscale model``: from a model's config.json to time per token."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Context, Option
+from typer import Context
 
 from kernelscale.cli import common
-from kernelscale.cli import serving_options as options
+from kernelscale.cli import serving_options as flags
 from kernelscale.cli.printing import Format, choose_format, emit, json_text, printable, render, tell
 from kernelscale.errors import KernelscaleError
 
@@ -16,47 +16,19 @@ if TYPE_CHECKING:
 
 _NO_TOTAL = "Each row is one call. The rows come from different GPUs and frameworks: do not add them up."
 _SHAPING = ("batch", "isl", "osl", "tp", "ep", "dp", "dtype", "moe_dtype", "kv_dtype")  # of single kernels
+_LABELS = {"info": "Note", "warning": "Warning"}
 _INSTALL = "the collection: pip install '.[upstream]'"
 
 
+@flags.with_flags(tp=1, ep=1, dp=1, isl=1024, osl=1024, batch=1)
 def model(
     context: Context,
-    config: options.Config,
-    gpu: options.Gpu = None,
-    framework: options.Framework = None,
-    version: options.Version = None,
-    dtype: options.Dtype = None,
-    moe_dtype: options.MoeDtype = None,
-    kv_dtype: options.KvDtype = None,
-    tp: options.Tp = 1,
-    ep: options.Ep = 1,
-    dp: options.Dp = 1,
-    workers: options.Workers = None,
-    prefill_workers: options.PrefillWorkers = None,
-    prefill_tp: options.PrefillSplit = None,
-    prefill_ep: options.PrefillSplit = None,
-    prefill_dp: options.PrefillSplit = None,
-    all_to_all: options.AllToAll = None,
-    isl: options.Isl = 1024,
-    osl: options.Osl = 1024,
-    batch: Annotated[int, Option(help="Users who each ask again at once, over all workers.")] = 1,
-    rate: Annotated[float | None, Option(help="Instead, requests a second.")] = None,
-    arrivals: options.Arrivals = None,
-    length_spread: options.LengthSpread = None,
-    requests: options.Requests = None,
-    prefix_tokens: options.PrefixTokens = None,
-    draft_tokens: options.DraftTokens = None,
-    accepted_tokens: options.AcceptedTokens = None,
-    max_running: options.MaxRunning = None,
-    chunk_tokens: options.ChunkTokens = None,
-    hold_steps: options.HoldSteps = None,
-    stream_tokens: options.StreamTokens = None,
-    gpu_memory_utilization: options.GpuMemoryUtilization = None,
-    memory_share: options.MemoryShare = None,
-    constant: options.Constant = None,
-    calibration: options.Calibration = None,
+    config: flags.Config,
+    constant: flags.Constant = None,
+    calibration: flags.Calibration = None,
     form: common.FormatOption = None,
     output: common.OutputOption = None,
+    **options: Any,
 ) -> None:
     """Estimate a whole model's time to first token (TTFT) and time per output token (TPOT).
 
@@ -69,8 +41,9 @@ def model(
     from kernelscale.tables import has_collection
 
     form = choose_format(form, output)
-    asked = options.given(context, "config", "gpu", "framework", "constant")
-    if rate is not None and getattr(context.get_parameter_source("batch"), "name", "") == "DEFAULT":
+    gpu, framework = options.pop("gpu"), options.pop("framework")
+    asked = flags.given(options | {"calibration": calibration})
+    if "rate" in asked and getattr(context.get_parameter_source("batch"), "name", "") == "DEFAULT":
         del asked["batch"]
     if constant:
         asked["constants"] = common.parse_pairs(constant)
@@ -81,7 +54,7 @@ def model(
             text = _whole(estimate_serving(config, gpu=gpu, framework=framework, **asked), form)
         else:
             shaping = {name: asked.pop(name) for name in _SHAPING if name in asked}
-            text = _kernels(bundled_estimates(config, **{"batch": batch} | shaping), form)
+            text = _kernels(bundled_estimates(config, **{"batch": options["batch"]} | shaping), form)
             needs = "--gpu and --framework" if has_collection() else _INSTALL
             tell(f"These are single kernels from the bundled tables. TTFT and TPOT need {needs}.")
             if asked:
@@ -91,7 +64,7 @@ def model(
 
 def _whole(serving: "Serving", form: Format) -> str:
     if form == Format.JSON:
-        return json_text(vars(serving))
+        return json_text(vars(serving) | {"tagged_notes": list(map(vars, serving.tagged_notes))})
     if form == Format.CSV:
         return render(_flat(serving.operations), form)
     settings = serving.settings
@@ -114,7 +87,8 @@ def _whole(serving: "Serving", form: Format) -> str:
         share = rows.total_ms[rows.basis == "analytic"].sum() / rows.total_ms.sum()
         shown = rows.drop(columns=["phase", "table", "shape"])
         parts.append(render(shown, form, f"{title}, {share:.0%} of it analytic"))
-    return "\n".join([*parts, *(f"Note: {note}\n" for note in serving.notes)])
+    notes = [f"{_LABELS[note.severity]}: {note.text}\n" for note in serving.tagged_notes]
+    return "\n".join([*parts, *notes])
 
 
 def _kernels(rows: "pd.DataFrame", form: Format) -> str:

@@ -3,15 +3,17 @@
 import shlex
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Context, Exit, Option
+from typer import Exit, Option
 
 from kernelscale.cli import common
-from kernelscale.cli import serving_options as options
+from kernelscale.cli import serving_options as flags
 from kernelscale.cli.printing import Format, choose_format, emit, printable, render
+from kernelscale.serving.server import Deployment
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_SEARCHED = ("gpu", "framework", "dtype", "batch", "requests", *Deployment.declared())
 _LEADERS = 8  # rows shown, beside the best of each other GPU and the best at the slow end
 _LEGEND = (
     "slow: the GPUs at the slow end of the 90% interval, if any count will do.\n"
@@ -20,12 +22,9 @@ _LEGEND = (
 )
 
 
+@flags.with_flags(but=_SEARCHED, rate=flags.REQUIRED, isl=flags.REQUIRED, osl=flags.REQUIRED)
 def size(
-    context: Context,
-    config: options.Config,
-    rate: Annotated[float, Option(help="Requests a second.")],
-    isl: options.Isl,
-    osl: options.Osl,
+    config: flags.Config,
     ttft_ms: Annotated[float, Option(help="The slowest acceptable mean time to the first token.")],
     tpot_ms: Annotated[float, Option(help="The slowest acceptable mean time per output token.")],
     price: Annotated[
@@ -40,28 +39,14 @@ def size(
         list[str] | None,
         Option(help="May be repeated; else the checkpoint's, and any narrower of fp8 and nvfp4."),
     ] = None,
-    version: options.Version = None,
-    moe_dtype: options.MoeDtype = None,
-    kv_dtype: options.KvDtype = None,
-    all_to_all: options.AllToAll = None,
-    arrivals: options.Arrivals = None,
-    length_spread: options.LengthSpread = None,
-    prefix_tokens: options.PrefixTokens = None,
-    draft_tokens: options.DraftTokens = None,
-    accepted_tokens: options.AcceptedTokens = None,
-    max_running: options.MaxRunning = None,
-    chunk_tokens: options.ChunkTokens = None,
-    hold_steps: options.HoldSteps = None,
-    stream_tokens: options.StreamTokens = None,
-    gpu_memory_utilization: options.GpuMemoryUtilization = None,
-    memory_share: options.MemoryShare = None,
-    constant: options.Constant = None,
-    calibration: options.Calibration = None,
+    constant: flags.Constant = None,
+    calibration: flags.Calibration = None,
     jobs: Annotated[
         int | None, Option(help="Stacks to search side by side; else one a core, up to 4.")
     ] = None,
     form: common.FormatOption = None,
     output: common.OutputOption = None,
+    **options: Any,
 ) -> None:
     """Find the GPUs, framework, precision and split that serve a rate within two latency targets.
 
@@ -69,16 +54,14 @@ def size(
 
     Example: kernelscale size Qwen/Qwen3-32B --rate 20 --isl 4096 --osl 512 --ttft-ms 1000 --tpot-ms 30
     """
-    from kernelscale.serving import sizing
+    from kernelscale import serving
 
     form = choose_format(form, output)
-    shared = options.given(
-        context, "config", "ttft_ms", "tpot_ms", "price", "gpu", "framework", "dtype", "constant", "jobs"
-    )
+    shared = flags.given(options | {"calibration": calibration})
     searched: dict[str, Any] = {"gpu": gpu or None, "framework": framework or None, "dtype": dtype or None}
     searched |= {"prices": common.parse_pairs(price), "constants": common.parse_pairs(constant)}
     with common.telling_fits():
-        rows = sizing.size(config, ttft_ms=ttft_ms, tpot_ms=tpot_ms, n_jobs=jobs, **searched, **shared)
+        rows = serving.size(config, ttft_ms=ttft_ms, tpot_ms=tpot_ms, n_jobs=jobs, **searched, **shared)
     if form == Format.TABLE:
         emit(_summary(rows, _command(config, rows.iloc[0], shared, constant or [])), form, output)
     else:
@@ -88,7 +71,7 @@ def size(
 
 
 def _summary(rows: "pd.DataFrame", command: str) -> str:
-    from kernelscale.serving.space import describe_deployment, describe_split
+    from kernelscale.serving.sizing.space import describe_deployment, describe_split
 
     best = rows.iloc[0]
     if not best.feasible:
@@ -107,14 +90,13 @@ def _summary(rows: "pd.DataFrame", command: str) -> str:
         table["$/M tokens"] = shown.dollars_per_million_tokens.round(3)
     table[""] = shown.is_tied.map({True: "*", False: ""})
     legend = _LEGEND.format(count=len(rows), tied=rows.is_tied.sum())
-    warnings = [note for note in best.notes.splitlines() if note.startswith(("Doubt", "This takes"))]
-    parts = [legend, *warnings, f"To see the first in detail:\n{command}"]
+    parts = [legend, *best.warnings.splitlines(), f"To see the first in detail:\n{command}"]
     return render(table, Format.TABLE) + printable("".join(f"\n{part}\n" for part in parts))
 
 
 def _command(config: str, row: "pd.Series[Any]", shared: dict[str, Any], constants: list[str]) -> str:
     """The `model` command that gives a row's times."""
-    names = ["gpu", "framework", "tp", "ep", "dp", "workers"]
+    names = ["gpu", "framework", "tp", "ep", "dp", "workers", "max_running"]
     if not row.is_own_dtype:
         names.append("dtype")
     if row.feasible and row.prefill_workers:

@@ -7,11 +7,13 @@ import pandas as pd
 
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.serving.candidates import Values
-from kernelscale.serving.config import ModelSource
+from kernelscale.serving.cost.calls import step_calls
+from kernelscale.serving.cost.timing import time_call
+from kernelscale.serving.model.config import ModelSource, read_model
+from kernelscale.serving.model.step import Part, Split, Step
+from kernelscale.serving.options import check_names
+from kernelscale.serving.server import Server
 from kernelscale.serving.setup import open_setup
-from kernelscale.serving.shapes import step_calls
-from kernelscale.serving.step import Part, Split, Step
-from kernelscale.serving.timing import time_call
 
 
 def time_layer(
@@ -28,7 +30,8 @@ def time_layer(
                           sequences=32, cached=[1024, 8192, 65536])
         rows.groupby("cached").total_ms.sum()
     """
-    setup, split = open_setup(model, gpu, framework, **options), Split(tp, ep, dp)
+    check_names(options)
+    setup, split = open_setup(read_model(model), Server(gpu, framework, **options)), Split(tp, ep, dp)
     if kind not in setup.model.kinds:
         raise KernelscaleError(
             f"{setup.model.name} has no {kind!r} layer. {choices(kind, setup.model.kinds)}"
@@ -42,7 +45,7 @@ def time_layer(
     steps["cache_bytes"] = layer.cache_bytes(part.cached + part.new, split, setup.dtypes)
 
     parts = []
-    for asked in step_calls([(1, layer)], Step((part,)), setup.deployment(split)):
+    for asked in step_calls([(1, layer)], Step((part,)), setup.placement(split)):
         call, source, _, basis, total_ms = time_call(setup.stack, asked, len(steps))
         stand_in = f"{call.stand_in} {source.stand_in}".strip() if source else ""
         timed = steps.assign(group=call.group, operation=call.name, total_ms=total_ms, basis=basis)

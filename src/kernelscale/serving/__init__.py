@@ -1,25 +1,58 @@
 """From a model's `config.json` to time per token: a layer on top of the estimators.
 
-`config` reads one of the `model_types` into an `architecture`, which is a list of `layers`; `shapes` lists
-their kernel calls in a `step`; `timing` times them with a `stack`'s estimators; `setup` joins these with
-`memory`. For some `candidates`, `steps` then gives the `step_times` from which the `scheduler` and its
-`workers` find TTFT and TPOT. `evaluation` adds `intervals` and `notes`, for `sweep` and `estimate`.
-`calibration` fits the `constants`: to the collection's runs, or through `calibrate` to a user's own `runs`.
-`sizing` searches a `space` of these for the smallest `fleet`, and `frontier` does so for any rate.
+One path leads through it:
+
+1. `model/` reads a config into a `Model`, which is a list of layers.
+2. The options become a `Server`, a `Deployment` (both in `server.py`) and a `Traffic`. `setup.py` joins the
+   model and the server with the framework's defaults, its memory and its tables.
+3. `cost/` lists the kernel calls of a step, times them, and sums them into a `StepCost`.
+4. `closed_form/` schedules those steps under the traffic.
+5. `estimate/` adds intervals, reasons and notes. `sizing/` searches for the smallest fleet, and
+   `calibration/` fits the `Constants` to measured runs.
 """
 
-from kernelscale.serving.architecture import Model
-from kernelscale.serving.bundled import bundled_estimates, kernel_shapes
-from kernelscale.serving.calibrate import calibrate_serving
-from kernelscale.serving.calibrated import Calibration
-from kernelscale.serving.config import read_model
-from kernelscale.serving.constants import Constants
-from kernelscale.serving.estimate import Serving, estimate_serving
-from kernelscale.serving.runs import read_runs
-from kernelscale.serving.sizing import size
-from kernelscale.serving.sweep import sweep_serving
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kernelscale.serving.bundled import bundled_estimates, kernel_shapes
+    from kernelscale.serving.calibration.own import calibrate_serving
+    from kernelscale.serving.calibration.runs import read_runs
+    from kernelscale.serving.calibration.saved import Calibration
+    from kernelscale.serving.constants import Constants
+    from kernelscale.serving.estimate.result import Serving, estimate_serving
+    from kernelscale.serving.estimate.sweep import sweep_serving
+    from kernelscale.serving.model.architecture import Model
+    from kernelscale.serving.model.config import read_model
+    from kernelscale.serving.sizing.search import size
+
+# Each name is imported on first use, so that `--help` can read the options without loading pandas.
+_MODULES = {
+    "Calibration": "calibration.saved",
+    "Constants": "constants",
+    "Model": "model.architecture",
+    "Serving": "estimate.result",
+    "bundled_estimates": "bundled",
+    "calibrate_serving": "calibration.own",
+    "estimate_serving": "estimate.result",
+    "kernel_shapes": "bundled",
+    "read_model": "model.config",
+    "read_runs": "calibration.runs",
+    "size": "sizing.search",
+    "sweep_serving": "estimate.sweep",
+}
 
 __all__ = [
     "Calibration", "Constants", "Model", "Serving", "bundled_estimates", "calibrate_serving",
     "estimate_serving", "kernel_shapes", "read_model", "read_runs", "size", "sweep_serving",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

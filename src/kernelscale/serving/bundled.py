@@ -7,12 +7,14 @@ import pandas as pd
 
 from kernelscale.cache import cached_fit
 from kernelscale.errors import KernelscaleError
-from kernelscale.serving.candidates import combinations, complete, one_value
-from kernelscale.serving.config import ModelSource, read_model
-from kernelscale.serving.layers import Deployment
-from kernelscale.serving.precision import choose_dtypes
-from kernelscale.serving.shapes import step_calls
-from kernelscale.serving.step import ELEMENTWISE, Call, Part, Split, Step
+from kernelscale.serving.candidates import complete, one_row
+from kernelscale.serving.cost.calls import step_calls
+from kernelscale.serving.model.config import ModelSource, read_model
+from kernelscale.serving.model.layers import Placement
+from kernelscale.serving.model.precision import choose_dtypes
+from kernelscale.serving.model.step import ELEMENTWISE, Call, Part, Split, Step
+from kernelscale.serving.server import Deployment
+from kernelscale.serving.traffic import Traffic
 from kernelscale.tables import BUNDLED
 
 _ANSWER = ["latency_ms", "low_ms", "high_ms", "basis", "stack", "note"]
@@ -42,7 +44,7 @@ def kernel_shapes(
     ['QKV', {'gemm_dtype': 'bfloat16', 'm': 1000, 'n': 3072, 'k': 4096}]
     """
     model = read_model(model)
-    candidates = combinations(**one_value(batch=batch, isl=isl, osl=osl, tp=tp, ep=ep, dp=dp))
+    candidates = one_row(Deployment(tp, ep, dp), Traffic(isl, osl, batch))
     asked = complete(model, candidates).iloc[0]
     if asked.reason:
         raise KernelscaleError(asked.reason)
@@ -51,7 +53,7 @@ def kernel_shapes(
     rows = [
         (phase, call.name, call.family, int(call.calls), plain_shape(call))
         for phase, part in parts.items()
-        for call in step_calls(model.groups(dtypes), Step((part,)), Deployment(split, dtypes))
+        for call in step_calls(model.groups(dtypes), Step((part,)), Placement(split, dtypes))
         if call.family != ELEMENTWISE
     ]
     return pd.DataFrame(rows, columns=["phase", "operation", "family", "calls", "shape"])

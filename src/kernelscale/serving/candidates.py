@@ -1,80 +1,28 @@
-"""The workloads and splits that a user asks about, checked and laid out as rows."""
+"""Many candidates of one `Setup` as the rows of a frame, with a column for each option that may differ."""
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import pandas as pd
 
-from kernelscale.checks import as_number, check_whole
-from kernelscale.errors import KernelscaleError, choices
-from kernelscale.serving.architecture import Model
-from kernelscale.serving.step import MOST_CHECKED, Split
+from kernelscale.errors import KernelscaleError
+from kernelscale.serving.model.architecture import Model
+from kernelscale.serving.model.step import Split
+from kernelscale.serving.option import Options, check_needs, is_many
+from kernelscale.serving.options import OPTIONS, PER_ROW
 
 Values = int | Iterable[int]
-LARGEST = 2**22  # of a batch, a length or a split
 MAX_CANDIDATES = 200_000
-ARRIVALS = ("poisson", "even")
 ACCEPTANCE = 0.7  # a guess at the chance of a drafted token, once those before it were accepted
 PREFILL_SPLIT = tuple(f"prefill_{name}" for name in Split._fields)
-
-
-def _check_between(name: str, value: Any, least: float, most: float, meaning: str) -> float:
-    number = as_number(name, value)
-    if not least <= number <= most:
-        raise KernelscaleError(f"{name}={number:g} cannot be: use {meaning}, from {least:g} to {most:,.0f}.")
-    return number
-
-
-def _check_arrivals(name: str, value: Any) -> str:
-    if value not in ARRIVALS:
-        raise KernelscaleError(f"There is no {name}={value!r:.60}. {choices(value, ARRIVALS)}")
-    return str(value)
-
-
-_count = partial(check_whole, most=LARGEST)
-_count_or_none = partial(check_whole, least=0, most=LARGEST)
-# Each argument that may differ between the rows of one stack, with its check.
-WORKLOAD: dict[str, Callable[[str, Any], Any]] = {
-    **dict.fromkeys([*Split._fields, "isl", "osl", "batch"], _count),
-    "rate": partial(_check_between, least=1e-6, most=LARGEST, meaning="requests a second"),
-    "arrivals": _check_arrivals,
-    "length_spread": partial(_check_between, least=0, most=1, meaning="a share of the mean"),
-    "requests": partial(check_whole, most=2**40),
-    "prefix_tokens": _count_or_none,
-    "draft_tokens": partial(check_whole, least=0, most=MOST_CHECKED - 1),
-    "accepted_tokens": partial(_check_between, least=0, most=MOST_CHECKED - 1, meaning="tokens a step"),
-    "workers": _count,
-    "prefill_workers": _count_or_none,
-    **dict.fromkeys(PREFILL_SPLIT, _count),
-    "max_running": _count,
-    "hold_steps": _count_or_none,
-    "stream_tokens": _count,
-}
-_DEFAULTS = {
-    **Split()._asdict(), "arrivals": "poisson", "length_spread": 0.0, "prefix_tokens": 0, "draft_tokens": 0,
-    "workers": 1, "prefill_workers": 0, "stream_tokens": 1,
-}  # fmt: skip
-# An argument, and the one without which it would do nothing.
-_NEEDS = {
-    "arrivals": "rate",
-    "accepted_tokens": "draft_tokens",
-    **dict.fromkeys(PREFILL_SPLIT, "prefill_workers"),
-}
-
-
-def one_value(**given: Any) -> dict[str, Any]:
-    """Refuse a list where a single value is meant."""
-    for name, value in given.items():
-        if _is_many(value):
-            raise KernelscaleError(f"{name} takes one value here. For several, use sweep_serving.")
-    return given
+_DEFAULTS = {name: OPTIONS[name].default for name in PER_ROW if OPTIONS[name].default is not None}
 
 
 def as_list(name: str, value: Any) -> list[Any]:
     """One value or several, as a list that is not empty."""
-    values = list(value) if _is_many(value) else [value]
+    values = list(value) if is_many(value) else [value]
     if not values:
         raise KernelscaleError(f"{name} is empty. Give at least one value.")
     return values
@@ -89,27 +37,34 @@ def check_count(candidates: int) -> None:
 
 
 def combinations(**given: Any) -> pd.DataFrame:
-    """Every combination of the values given for the `WORKLOAD`. An argument that is None is left out.
+    """Every combination of the values given for some options. An option that is None is left out.
 
     >>> combinations(tp=[1, 2], batch=8, rate=None).to_dict("list")
     {'tp': [1, 2], 'batch': [8, 8]}
     """
-    given = {name: as_list(name, value) for name, value in given.items() if value is not None}
-    check_count(math.prod(map(len, given.values())))
-    values = {name: [WORKLOAD[name](name, one) for one in some] for name, some in given.items()}
-    for name, needed in _NEEDS.items():
-        is_set = any(one != _DEFAULTS.get(name, 0) for one in values.get(name, []))
-        if is_set and not any(values.get(needed, [])):
-            raise KernelscaleError(f"{name} has no effect without {needed}. Give that too, or leave it out.")
+    lists = {
+        name: as_list(name, value)
+        for name, value in given.items()
+        if value is not None or OPTIONS[name].is_required
+    }
+    check_count(math.prod(map(len, lists.values())))
+    values = {name: [OPTIONS[name].checked(name, one) for one in some] for name, some in lists.items()}
+    check_needs(OPTIONS, values)
     return pd.MultiIndex.from_product(list(values.values()), names=list(values)).to_frame(index=False)
 
 
+def one_row(*groups: Options) -> pd.DataFrame:
+    """The single candidate that some groups of options describe."""
+    given = {name: value for group in groups for name, value in vars(group).items() if value is not None}
+    return pd.DataFrame([given]).filter(PER_ROW)
+
+
 def complete(model: Model, rows: pd.DataFrame) -> pd.DataFrame:
-    """Fill in the `WORKLOAD`, and add each row's `gpus` and the `reason` if nothing could run it.
+    """Fill in the defaults, and add each row's `gpus` and the `reason` if nothing could run it.
 
     `batch`, `rate`, `requests` and the framework's own settings stay NaN where they were not given.
     """
-    rows = rows.reindex(columns=[*dict.fromkeys([*rows, *WORKLOAD])])
+    rows = rows.reindex(columns=[*dict.fromkeys([*rows, *PER_ROW])])
     rows = rows.astype({"arrivals": object}).fillna(_DEFAULTS)
     if (rows.batch.isna() == rows.rate.isna()).any():
         raise KernelscaleError(
@@ -126,7 +81,7 @@ def complete(model: Model, rows: pd.DataFrame) -> pd.DataFrame:
     rows["is_accepted_guessed"] = rows.accepted_tokens.isna() & (rows.draft_tokens > 0)
     rows["accepted_tokens"] = rows.accepted_tokens.fillna(guess).where(rows.draft_tokens > 0, 0)
     whole = [*Split._fields, *PREFILL_SPLIT, "isl", "osl", "prefix_tokens", "draft_tokens"]
-    rows = rows.astype(dict.fromkeys([*whole, "workers", "prefill_workers"], int))
+    rows = rows.astype(dict.fromkeys([*whole, "workers", "prefill_workers", "hold_steps"], int))
     rows["gpus"] = rows.workers * rows.tp * rows.dp + rows.prefill_workers * rows.prefill_tp * rows.prefill_dp
     keys = [*Split._fields, *PREFILL_SPLIT, "isl", "prefix_tokens", "draft_tokens", "accepted_tokens"]
     objection = cache(model.objection)
@@ -152,7 +107,6 @@ def _objection(on_split: Callable[[Split], str], row: Any) -> str:
     return ""
 
 
-def _is_many(value: object) -> bool:
-    return (
-        isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
-    )
+def split_of(rows: pd.DataFrame, prefix: str = "") -> Split:
+    """The split of each row, from the columns with this prefix."""
+    return Split(*(rows[prefix + column].to_numpy() for column in Split._fields))

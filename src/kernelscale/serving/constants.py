@@ -12,6 +12,9 @@ from kernelscale.checks import as_number
 from kernelscale.errors import KernelscaleError, choices
 
 CONSTANTS_FILE = Path(__file__).with_name("constants.csv")
+# Raise this when a change to the step times or the scheduler makes fitted constants mean something else.
+# A calibration of another revision is fitted again before it is used.
+REVISION = 2
 
 
 class Constants(NamedTuple):
@@ -20,8 +23,6 @@ class Constants(NamedTuple):
     Attributes:
         step_overhead_ms: Time in each step outside the kernels counted, such as scheduling and sampling.
         request_overhead_ms: Time before the first token outside the steps, such as HTTP.
-        burst_share: The share of requests that arrive together with all the others. It describes the
-            traffic, so it is never fitted; `requests` says the same of a benchmark.
         kernel_gap_ms: Time between two kernels of a step, with the small ones that are not counted.
         sequence_overhead_ms: The host's work in each step for each running request.
         launch_ms: The host's time to launch a kernel outside a CUDA graph. A step with prompts lasts at
@@ -31,6 +32,7 @@ class Constants(NamedTuple):
         decode_slowdown: The same for the kernels that decode. Only a user's own runs set it.
         lag_steps: The steps that the server plans ahead, and that an arrival therefore misses. With none,
             the host's work no longer hides behind the GPU's.
+        decode_launch_ms: As `launch_ms`, for a decode step whose batch has no CUDA graph.
 
     >>> slower = Constants(step_overhead_ms=2.0)
     >>> slower.step_overhead_ms, slower.prefill_slowdown
@@ -39,7 +41,6 @@ class Constants(NamedTuple):
 
     step_overhead_ms: float = 0.0
     request_overhead_ms: float = 0.0
-    burst_share: float = 0.0
     kernel_gap_ms: float = 0.0
     sequence_overhead_ms: float = 0.0
     launch_ms: float = 0.0
@@ -47,6 +48,7 @@ class Constants(NamedTuple):
     prefill_slowdown: float = 0.0
     decode_slowdown: float = 0.0
     lag_steps: float = 1.0
+    decode_launch_ms: float = 0.0
 
 
 class Widths(NamedTuple):
@@ -71,19 +73,14 @@ class Widths(NamedTuple):
     ttft_lockstep: float = 1.0
 
 
-# Each of these, where it is given, stands for the whole of a cost that is otherwise made of these parts.
-_PARTS = {
-    "step_overhead_ms": ("kernel_gap_ms", "sequence_overhead_ms", "launch_ms", "prefill_slowdown"),
-    "request_overhead_ms": ("token_overhead_ms",),
-}
-_RANGES = {"burst_share": (0, 1), "prefill_slowdown": (-0.9, math.inf), "decode_slowdown": (-0.9, math.inf)}
+_LEAST = {"prefill_slowdown": -0.9, "decode_slowdown": -0.9}
 
 
 @cache
 def built_in(framework: str) -> tuple[Constants, Widths]:
     """What the collection's serving runs gave for a framework.
 
-    >>> built_in("vllm")[0].burst_share
+    >>> built_in("vllm")[0].step_overhead_ms
     0.0
     """
     rows = pd.read_csv(CONSTANTS_FILE, index_col="framework").astype(float)
@@ -95,32 +92,27 @@ def built_in(framework: str) -> tuple[Constants, Widths]:
     )
 
 
-def allowed_range(name: str) -> tuple[float, float]:
-    """The least and the most that a constant can be."""
-    return _RANGES.get(name, (0, math.inf))
+def least_value(name: str) -> float:
+    """The least that a constant can be."""
+    return _LEAST.get(name, 0)
 
 
 def with_given(constants: Constants, given: Mapping[str, Any]) -> Constants:
     """These constants, with those `given` in their place.
 
-    `step_overhead_ms` then is all that a step takes beyond its kernels, and `request_overhead_ms` all that a
-    request takes beyond its steps: the other constants of that kind are zero, unless they are given too.
-
-    >>> changed = with_given(Constants(kernel_gap_ms=0.002, token_overhead_ms=0.002), {"step_overhead_ms": 1})
-    >>> changed.step_overhead_ms, changed.kernel_gap_ms, changed.token_overhead_ms
-    (1.0, 0.0, 0.002)
+    >>> changed = with_given(Constants(kernel_gap_ms=0.002), {"step_overhead_ms": 1})
+    >>> changed.step_overhead_ms, changed.kernel_gap_ms
+    (1.0, 0.002)
     """
     if not isinstance(given, Mapping):
         raise KernelscaleError(
             f"constants={given!r:.60} names no constant. Give a dict, as {{'lag_steps': 0}}."
         )
-    values = {part: 0.0 for whole, parts in _PARTS.items() if whole in given for part in parts}
+    values = {}
     for name, value in given.items():
         if name not in Constants._fields:
             raise KernelscaleError(f"There is no constant {name!r}. {choices(name, Constants._fields)}")
-        values[name] = as_number(name, value)
-        least, most = allowed_range(name)
-        if not (least <= values[name] <= most and math.isfinite(values[name])):
-            allowed = f"{least} or more" if most == math.inf else f"{least} to {most}"
-            raise KernelscaleError(f"{name}={value} cannot be: use {allowed}.")
+        values[name] = as_number(name, value, "a number, such as 0.5")
+        if not least_value(name) <= values[name] < math.inf:
+            raise KernelscaleError(f"{name}={value} cannot be: use {least_value(name)} or more.")
     return constants._replace(**values)

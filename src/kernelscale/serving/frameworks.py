@@ -1,30 +1,34 @@
-"""What differs between frameworks, and what follows from it: the formats that run and the splits that start.
+"""Each framework's defaults, and what follows from them: the formats that run and the splits that start.
 
 The facts are from the sources of vLLM 0.24.0, SGLang 0.5.14 and TensorRT-LLM, with default settings.
 """
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from kernelscale.devices import Device
 from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError
-from kernelscale.kernels.base import Number
-from kernelscale.serving.architecture import Model
-from kernelscale.serving.layers import Omissions
-from kernelscale.serving.precision import WIDE, Dtypes, choose_dtypes, is_named
-from kernelscale.serving.step import Split
+from kernelscale.serving.model.architecture import Model
+from kernelscale.serving.model.layers import Omissions
+from kernelscale.serving.model.precision import WIDE, Dtypes, choose_dtypes, is_named
+from kernelscale.serving.model.step import Split
+from kernelscale.serving.notes import Note
+from kernelscale.tables.collection import version_order
 
 EVERY_TYPE = ("",)  # model types are matched by their start
 
 
 class Limits(NamedTuple):
-    """The most tokens in a step and the most running requests, on each rank. They skip the GPU in `but`."""
+    """The defaults of each rank, on GPUs of at least `from_gib`. They skip the GPU in `but`.
+
+    Attributes:
+        graph_batches: The largest decode batch with a CUDA graph, on fewer than four GPUs and on more.
+    """
 
     chunk_tokens: int
     max_running: int
+    graph_batches: tuple[int, int]
     from_gib: float = 0
     but: str = ""
 
@@ -33,66 +37,91 @@ class Framework(NamedTuple):
     """One framework's habits.
 
     Attributes:
-        memory_option: Its own name for `gpu_memory_utilization`.
+        memory_option: Its own name for `gpu_memory_utilization`, as `running_option` is for `max_running`.
         utilization: That option's default; None if it follows from the GPU and the split.
         share_holds: What must fit in that share. "everything": weights, activations, buffers and cache.
             "weights and cache": activations take the rest. "cache": it is a share of what the others leave.
+        states: Where recurrent states are kept. "paged": in the KV cache's pool, in pages of equal size.
+            "pool": in a fixed part of the cache's memory. "reserved": one for each of `max_running`.
+        states_per_request: Those that a running request holds, with the copies for the prefix cache.
+        reserves_graphs: Whether it takes its CUDA graphs out of the cache's memory.
+        counts_draft_head: Whether a drafter's own embedding and head are there when the cache is sized.
         length_option: Unless this option says less, it needs room for the model's longest request to start.
-        pads_layers: Whether layers of all kinds share one pool of equal pages, in groups of equal size.
         window_types: The model types whose windowed layers give back the tokens that left the window.
         window_pool: Their pool has this many places for each place in a full layer, whatever the window.
         state_keys: The keys of a config in which it looks for the dtype of a recurrent state.
         float32_state_types: The model types whose state has 32 bits where those keys say nothing.
         widens_weights: Whether it runs a format that the GPU lacks, in 16-bit arithmetic.
+        widens_fp8_experts: Whether it also does that for routed experts in FP8.
+        widens_latents_on: The GPUs on which its default backend converts all of an FP8 cache of latents to
+            16 bits, in each layer of each decode step.
         mxfp4_on_fp4_gpus: How it runs a checkpoint's MXFP4 on a GPU with 4-bit arithmetic.
         fp8_cache_on_fp4_gpus: The model types that it gives an FP8 cache there, unasked.
         whole_block_roles: The matrices whose slices must be whole FP8 blocks.
         all_or_one: The setting of a split that must be 1 or the number of GPUs, if there is one.
         separate_prefill: Whether prompts get steps of their own, or join a decode step.
         chunks_prompts: Whether it cuts a long prompt into chunks unasked.
-        limits: Its default limits, each for GPUs of at least so much memory.
         limits_are_shared: Whether the ranks of attention DP divide a step's tokens, or each has them all.
         max_speculating: The most running requests with speculation, if that has a default of its own.
-        hold_steps: With attention DP, the most steps that a prompt waits for one on every other rank. This
-            is TensorRT-LLM's enable_balance, which is off by default but on in the measured runs' scripts.
-        graph_sizes: The batches that it captures as CUDA graphs. One in between is padded to the next.
+        graph_sizes: The decode batches that it captures as CUDA graphs, when it pads a batch to the next.
+        pads_graphs: Whether it does that by default.
+        graphs_count_tokens: Whether the size of a decode graph counts speculative tokens too.
         graph_tokens: The most tokens of a step with prompts that still runs as graphs.
-        graphs_plain_models: Whether any such step does, with plain attention and no DP, drafts or prefill
-            workers. For latent attention this is recent, and we count none.
+        graphs_plain_models: Whether any such step does, in a text model with plain attention and no DP,
+            drafts or prefill workers. For latent attention this is recent, and we count none.
         exchanges: The families that time its all-to-all between experts, the one that it prefers first.
         default_exchange: The one that it uses unasked with attention DP. Without one, it gathers all tokens.
         omissions: What its tables leave out of a layer.
-        shared_kv_before: In its tables of older versions, attention's keys and values shared their memory.
+        before: A version, and the fields in which earlier ones differ.
     """
 
     title: str
     memory_option: str
+    running_option: str
     utilization: float | None
     share_holds: Literal["everything", "weights and cache", "cache"]
+    states: Literal["paged", "pool", "reserved"]
+    limits: tuple[Limits, ...]
+    graph_sizes: tuple[int, ...]
+    states_per_request: int = 1
+    reserves_graphs: bool = False
+    counts_draft_head: bool = False
     length_option: str = ""
-    pads_layers: bool = False
     window_types: tuple[str, ...] = EVERY_TYPE
     window_pool: float = 0
     state_keys: tuple[str, ...] = ()
     float32_state_types: tuple[str, ...] = ()
     widens_weights: bool = True
+    widens_fp8_experts: bool = True
+    widens_latents_on: tuple[str, ...] = ()
     mxfp4_on_fp4_gpus: str = "w4a8_mxfp4_mxfp8"
     fp8_cache_on_fp4_gpus: tuple[str, ...] = ()
     whole_block_roles: tuple[str, ...] = ("dense", "experts")
     all_or_one: Literal["ep", "dp"] | None = None
     separate_prefill: bool = False
     chunks_prompts: bool = True
-    limits: tuple[Limits, ...] = ()
     limits_are_shared: bool = False
     max_speculating: int | None = None
-    hold_steps: int = 0
-    graph_sizes: tuple[int, ...] = ()
+    pads_graphs: bool = True
+    graphs_count_tokens: bool = False
     graph_tokens: int = 0
     graphs_plain_models: bool = False
     exchanges: tuple[str, ...] = ("moe_a2a",)
     default_exchange: str = ""
     omissions: Omissions = Omissions()
-    shared_kv_before: str = "0"
+    before: tuple[tuple[str, dict[str, Any]], ...] = ()
+
+    def as_of(self, version: str) -> "Framework":
+        """The habits of one version.
+
+        >>> [FRAMEWORKS["sglang"].as_of(version).states_per_request for version in ("0.5.9", "0.5.14")]
+        [3, 5]
+        """
+        habits = self
+        for changed_in, earlier in self.before:
+            if version_order(version) < version_order(changed_in):
+                habits = habits._replace(**earlier)
+        return habits
 
     def limits_on(self, device: Device) -> Limits:
         """The defaults on one GPU.
@@ -104,68 +133,77 @@ class Framework(NamedTuple):
         suited = [one for one in self.limits if device.total_gib >= one.from_gib and device.name != one.but]
         return suited[-1]
 
-    def padded(self, sequences: Number) -> Number:
-        """The batch of the graph that runs so many sequences. Past the largest, there is none.
-
-        >>> FRAMEWORKS["vllm"].padded(np.array([0, 3, 33, 600])).tolist()
-        [0, 4, 40, 600]
-        """
-        sizes = np.array([0, *self.graph_sizes])
-        return np.maximum(sizes[np.minimum(np.searchsorted(sizes, sequences), len(sizes) - 1)], sequences)
-
 
 FRAMEWORKS = {
     "vllm": Framework(
         title="vLLM",
         memory_option="--gpu-memory-utilization",
+        running_option="--max-num-seqs",
         utilization=0.92,
         share_holds="everything",
+        states="paged",
+        reserves_graphs=True,
         length_option="--max-model-len",
-        pads_layers=True,
         state_keys=("mamba_ssm_cache_dtype", "mamba_ssm_dtype"),
         float32_state_types=("nemotron_h",),
         mxfp4_on_fp4_gpus="w4a16_mxfp4",
         all_or_one="ep",
-        limits=(Limits(2048, 256), Limits(8192, 1024, from_gib=70, but="a100_sxm")),
-        graph_sizes=(1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)),
+        limits=(Limits(2048, 256, (512, 512)), Limits(8192, 1024, (512, 512), from_gib=70, but="a100_sxm")),
+        graph_sizes=(1, 2, 4, *range(8, 256, 8), *range(256, 8193, 16)),
+        graphs_count_tokens=True,
         graph_tokens=512,
+        before=(("0.21.0", {"reserves_graphs": False}),),
     ),
     "sglang": Framework(
         title="SGLang",
         memory_option="--mem-fraction-static",
+        running_option="--max-running-requests",
         utilization=None,
         share_holds="weights and cache",
+        states="pool",
+        states_per_request=5,
+        counts_draft_head=True,
         window_types=("gemma4", "gpt_oss", "llama4", "mimo_v2", "step3p"),
         window_pool=0.8,
         state_keys=("mamba_ssm_dtype",),
         float32_state_types=EVERY_TYPE,
+        widens_fp8_experts=False,
+        widens_latents_on=("h100_sxm", "h200_sxm"),
         fp8_cache_on_fp4_gpus=("deepseek_v32", "glm_moe_dsa"),
         separate_prefill=True,
-        limits=(Limits(2048, 2048), Limits(4096, 2048, 35), Limits(8192, 2048, 60), Limits(16384, 2048, 160)),
+        limits=(
+            Limits(2048, 2048, (8, 8)),
+            Limits(2048, 2048, (24, 80), from_gib=20),
+            Limits(4096, 2048, (32, 160), from_gib=35),
+            Limits(8192, 2048, (256, 512), from_gib=60),
+            Limits(16384, 2048, (512, 512), from_gib=160),
+        ),
         limits_are_shared=True,
         max_speculating=48,
         graphs_plain_models=True,
-        graph_sizes=(1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, 513, 16)),
+        graph_sizes=(1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, 8193, 16)),
         exchanges=("deepep_ll",),
         omissions=Omissions(latent_down=True),
+        before=(("0.5.14", {"states_per_request": 3}),),
     ),
     "trtllm": Framework(
         title="TensorRT-LLM",
         memory_option="free_gpu_memory_fraction",
+        running_option="--max_batch_size",
         utilization=0.9,
         share_holds="cache",
+        states="reserved",
         state_keys=("mamba_ssm_cache_dtype",),
         widens_weights=False,
         whole_block_roles=("experts",),
         all_or_one="dp",
         chunks_prompts=False,
-        hold_steps=50,
-        limits=(Limits(8192, 2048),),
-        graph_sizes=(1, 2, 4, *range(8, 128, 8), *range(128, 513, 64)),  # with enable_padding
+        limits=(Limits(8192, 2048, (128, 128)),),
+        graph_sizes=(1, 2, 4, *range(8, 128, 8), *range(128, 8193, 64)),
+        pads_graphs=False,
         exchanges=("trtllm_alltoall", "moe_a2a"),
         default_exchange="trtllm_alltoall",
         omissions=Omissions(convolved_values=True),
-        shared_kv_before="1.3.0rc20",
     ),
 }
 _WIDENED = {
@@ -180,6 +218,11 @@ def as_run(
 ) -> Dtypes:  # fmt: skip
     """`choose_dtypes`, as this framework runs them on this GPU, and with its own defaults."""
     dtypes = choose_dtypes(model, dtype, moe_dtype, kv_dtype)
+    if not framework.widens_fp8_experts and device.float_bits > 8 and _has_fp8_experts(model, dtypes):
+        raise KernelscaleError(
+            f"{framework.title} has no kernel for FP8 experts on {device.name}, which has no FP8 arithmetic. "
+            f"Use a newer GPU, vLLM, or dtype={WIDE!r}."
+        )
     changes = {}
     for label in dtypes.formats:
         if label in _WIDENED and precision(label).math_bits < device.float_bits:
@@ -202,17 +245,36 @@ def as_run(
     return dtypes.with_formats(changes)._replace(state=state)
 
 
-def precision_notes(model: Model, dtypes: Dtypes, device: Device) -> Iterator[str]:
+def _has_fp8_experts(model: Model, dtypes: Dtypes) -> bool:
+    formats = {
+        layer.dtype(matrix, dtypes)
+        for _, layer in model.groups(dtypes)
+        for matrix in layer.matrices(Split())
+        if matrix.role == "experts"
+    }
+    return bool(formats & {"fp8", "fp8_block", "mxfp8"})
+
+
+def precision_notes(model: Model, dtypes: Dtypes, device: Device) -> Iterator[Note]:
     """What ran, where one dtype does not say it all."""
     weights = model.weights_by_dtype(dtypes)
     if len(weights) > 1:
         shares = [f"{count / weights.total():.1%} {dtype}" for dtype, count in weights.most_common()]
-        yield f"Apart from the embedding, the output head and routers, the weights are {', '.join(shares)}."
+        listed = ", ".join(shares)
+        yield Note(
+            "assumption", f"Apart from the embedding, the output head and routers, the weights are {listed}."
+        )
     elif model.is_mixed:
-        yield "The checkpoint mixes precisions. Here dtype covers all but the embedding, head and routers."
+        yield Note(
+            "assumption",
+            "The checkpoint mixes precisions. Here dtype covers all but the embedding, head and routers.",
+        )
     for dtype in ("w8a16_fp8", "w4a16_nvfp4"):
         if dtype in weights:
-            yield f"On {device.name}, {dtype} keeps the weights narrow and does the arithmetic in 16 bits."
+            yield Note(
+                "assumption",
+                f"On {device.name}, {dtype} keeps the weights narrow and does the arithmetic in 16 bits.",
+            )
 
 
 def refusal(framework: Framework, model: Model, split: Split, dtypes: Dtypes) -> str:

@@ -12,14 +12,15 @@ import pandas as pd
 from kernelscale.devices import Device
 from kernelscale.errors import KernelscaleError
 from kernelscale.kernels.base import Array
-from kernelscale.serving.architecture import Model
-from kernelscale.serving.candidates import PREFILL_SPLIT, WORKLOAD, combinations
-from kernelscale.serving.evaluation import evaluate
-from kernelscale.serving.fleet import FAST, SLOW, Fleets, list_fleets
+from kernelscale.serving.candidates import PREFILL_SPLIT, combinations
+from kernelscale.serving.closed_form.step_times import take
+from kernelscale.serving.estimate.evaluation import evaluate
 from kernelscale.serving.frameworks import FRAMEWORKS
-from kernelscale.serving.space import Server, list_dtypes, open_server
-from kernelscale.serving.step import Split
-from kernelscale.serving.step_times import take
+from kernelscale.serving.model.architecture import Model
+from kernelscale.serving.model.step import Split
+from kernelscale.serving.options import PER_ROW
+from kernelscale.serving.sizing.fleet import FAST, SLOW, Fleets, list_fleets
+from kernelscale.serving.sizing.space import Offer, list_dtypes, open_offer
 
 RATES = np.geomspace(0.1, 10_000, 2000)  # requests a second, for which the smallest set-up is kept
 TARGETS = ["ttft_ms", "tpot_ms"]
@@ -51,7 +52,7 @@ def find_frontier(
     for framework in FRAMEWORKS:
         for dtype in list_dtypes(model, device):
             with suppress(KernelscaleError):  # `size` gives the reason
-                servers.append(open_server(model, device.name, framework, dtype, load, {}))
+                servers.append(open_offer(model, device.name, framework, dtype, load, {}))
     if not any(server.rows.starts.any() for server in servers):
         return pd.DataFrame()
     setups, fleets = list_fleets(servers, np.inf, np.inf)
@@ -201,11 +202,11 @@ def _with_ends(rows: pd.DataFrame, fleets: Fleets, osl: int) -> pd.DataFrame:
     )
 
 
-def _explained(server: Server, rows: pd.DataFrame) -> pd.DataFrame:
+def _explained(server: Offer, rows: pd.DataFrame) -> pd.DataFrame:
     """Add the names, where the TPOT goes at full load, and the doubts about the tables behind it."""
     places = rows.place.to_numpy()
     times, constants = take(server.times, places), server.tuning.constants
-    asked = server.rows.loc[places, list(WORKLOAD)].set_axis(rows.index)
+    asked = server.rows.loc[places, PER_ROW].set_axis(rows.index)
     asked["rate"] = rows.worker_rate
     asked["prefill_workers"] = np.ceil(rows.worker_rate / rows.prefill_rate).fillna(0)
     served, timed = evaluate(server.setup, asked, server.tuning, times)
@@ -221,5 +222,5 @@ def _explained(server: Server, rows: pd.DataFrame) -> pd.DataFrame:
     }
     parts_ms |= {"share_host": step_ms - kernel_ms, "share_prompts": served.tpot_ms - step_ms}
     shares = (100 * pd.DataFrame(parts_ms).div(served.tpot_ms, axis=0)).round().astype(int)
-    doubts = served.notes.str.findall(r"(?m)^Doubt the time .*$").str.join(" ")
+    doubts = [" ".join(note.text for note in notes if note.kind == "doubt") for notes in served.notes]
     return rows.assign(**server.names, **shares, doubts=doubts)

@@ -1,27 +1,35 @@
 """What one GPU must hold, as its framework counts it: weights, activations, buffers and the cache."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from kernelscale.checks import as_number
 from kernelscale.devices import Device
-from kernelscale.errors import KernelscaleError
 from kernelscale.kernels.base import Number
-from kernelscale.serving.architecture import Model
-from kernelscale.serving.config_keys import MAX_VALUE
 from kernelscale.serving.frameworks import FRAMEWORKS, Framework
-from kernelscale.serving.layers import LatentAttention, Layer, MoE
-from kernelscale.serving.precision import Dtypes
-from kernelscale.serving.step import Split
+from kernelscale.serving.graphs import Graphs
+from kernelscale.serving.model.architecture import Model
+from kernelscale.serving.model.config_keys import MAX_VALUE
+from kernelscale.serving.model.layers import LatentAttention, Layer, MoE
+from kernelscale.serving.model.precision import Dtypes
+from kernelscale.serving.model.step import Split
+from kernelscale.serving.notes import Note
+from kernelscale.serving.server import Server
 
 GIB = 2**30
 _RESIDUAL_COPIES = 4  # the embeddings, the residual stream, and a layer's input and output
 _LATENT_CONTEXT_TOKENS = 2**16  # vLLM expands so many cached latents at a time
 _PAGE_TOKENS = 16
+_TINY_GIB = 1e-9
+_STATE_POOL_SHARE = 0.9 / 1.9  # SGLang's mamba_full_memory_ratio is 0.9 of the tokens' pool
+# One graph of one block, without and with experts. These are rough: they fit twelve start-up logs of vLLM.
+_GRAPH_MIB, _EXPERT_GRAPH_MIB = 0.2, 0.5
+_UNRESERVED_GRAPHS = ("llama", "mistral", "qwen3", "deepseek_v2")  # vLLM's second model runner reserves none
+_TEXT_BY_DEFAULT = ("gemma3", "llama4")  # SGLang starts these without their image encoder
 
 
 class Overheads(NamedTuple):
@@ -38,10 +46,33 @@ class Overheads(NamedTuple):
     collective_gib: float = 1.85
 
 
+class Capacity(NamedTuple):
+    """What one GPU holds, for requests of one length.
+
+    Attributes:
+        request_gib: The part of the cache's memory that each request uses up.
+        passing_gib: What windowed layers hold beyond their window while a prompt's chunk passes.
+        requests: Those that fit at their full length.
+        state_slots: The highest `max_running` of a rank with which the framework starts; infinite if any.
+    """
+
+    weights_gib: Number
+    usable_gib: Number
+    request_gib: Number
+    passing_gib: Number
+    requests: Number
+    state_slots: Number
+
+
 def weights_gib(model: Model, split: Split, dtypes: Dtypes) -> Number:
-    """The weights on one GPU, with their scales."""
+    """The weights on one GPU, with their scales and any image encoder."""
+    encoder_bytes = 2 * model.vision.parameters / split.tp if model.vision else 0
+    return _layers_gib(model.groups(dtypes), split, dtypes) + encoder_bytes / GIB
+
+
+def _layers_gib(layers: Iterable[tuple[int, Layer]], split: Split, dtypes: Dtypes) -> Number:
     total: Number = 0
-    for count, layer in model.groups(dtypes):
+    for count, layer in layers:
         for matrix in layer.matrices(split):
             weight_bytes = dtypes.weight_bytes(layer.dtype(matrix, dtypes))
             total = total + weight_bytes * count * matrix.copies * matrix.n * matrix.k
@@ -50,55 +81,90 @@ def weights_gib(model: Model, split: Split, dtypes: Dtypes) -> Number:
 
 @dataclass(frozen=True)
 class Memory:
-    """The memory of one GPU of a server. Splits and tokens may be arrays.
-
-    `gpu_memory_utilization` is the framework's own option, and defaults as it does there. `memory_share`
-    instead gives weights and cache a plain part of the GPU's nominal size.
-    """
+    """The memory of one GPU of a server. Splits and tokens may be arrays."""
 
     model: Model
     dtypes: Dtypes
     framework: Framework
     device: Device
-    chunk_tokens: int = 8192
-    gpu_memory_utilization: float | None = None
-    memory_share: float | None = None
+    server: Server
     overheads: Overheads = field(default_factory=Overheads)
 
-    def __post_init__(self) -> None:
-        given = [
-            name for name in ("gpu_memory_utilization", "memory_share") if getattr(self, name) is not None
-        ]
-        if len(given) > 1:
-            raise KernelscaleError(
-                "gpu_memory_utilization and memory_share both set the room for the cache. Give only one."
-            )
-        for name in given:
-            share = as_number(name, getattr(self, name))
-            if not 0 < share <= 1:
-                raise KernelscaleError(f"{name}={share:g} is no share. Use a number above 0, up to 1.")
-            object.__setattr__(self, name, share)
+    @property
+    def chunk_tokens(self) -> int:
+        """The most tokens in a step."""
+        return self.server.chunk_tokens or self.framework.limits_on(self.device).chunk_tokens
+
+    @property
+    def graphs(self) -> Graphs:
+        """The CUDA graphs that the server captures."""
+        return Graphs(self.model, self.framework, self.device, self.server)
+
+    def capacity(
+        self, split: Split, tokens: Number, draft_tokens: Number = 0, running: Number = 1
+    ) -> Capacity:
+        """The room for requests of so many `tokens`, on a rank that is set to run at most `running`."""
+        weights = weights_gib(self.model, split, self.dtypes) + self.drafter_gib(split) * (draft_tokens > 0)
+        usable, passing = self.usable_gib(split), self.prefill_gib(split, tokens)
+        room = np.maximum(usable - weights - passing, _TINY_GIB)
+        state = self.request_gib(split, 0)
+        history = self.request_gib(split, tokens) - state
+        history = history + self._drafter_cache_gib(split, tokens) * (draft_tokens > 0)
+
+        # Checking drafts keeps the state after each of them.
+        request = history + state * (1 + draft_tokens * self._has_states)
+        state_slots: Number = np.inf
+        if self._has_states and not self.server.memory_share:
+            if self.framework.states == "paged":
+                state_slots = room // self._page_gib(split)
+            elif self.framework.states == "pool":
+                request = self._pooled_gib(state, history, draft_tokens)
+            else:
+                state_slots = np.maximum((room - history) // state, 0)
+                left = np.maximum(room - running * state, _TINY_GIB)
+                request = np.where(running <= state_slots, np.maximum(history * room / left, state), request)
+        requests = np.where(room > _TINY_GIB, room // np.maximum(request, _TINY_GIB), 0).astype(int)
+        return Capacity(weights, usable, request, passing, requests, state_slots)
+
+    def cache_tokens(self, split: Split) -> Number:
+        """The tokens that the cache has room for."""
+        return self.capacity(split, _PAGE_TOKENS**2).requests * _PAGE_TOKENS**2
 
     def utilization(self, split: Split) -> Number:
         """The value of the framework's option."""
-        if share := self.gpu_memory_utilization or self.framework.utilization:
+        if share := self.server.gpu_memory_utilization or self.framework.utilization:
             return share
         # SGLang holds back MiB for metadata, a step's tokens, its graphs and the collectives.
-        graph_batch = np.where((split.gpus < 4) & (self.device.total_gib < 160), 256, 512)
-        graphs = graph_batch * (2 + np.where(split.dp > 1, 4.5 * split.dp, 0))
+        graph_batch = self.graphs.largest(split)
+        per_rank = np.where(graph_batch > 300, 4.5, 3)
+        graphs = graph_batch * (2 + np.where(split.dp > 1, per_rank * split.dp, 0))
         prefill_graphs = 1536 if self._layers(LatentAttention) else 464
-        held_mib = 512 + 1.5 * max(self.chunk_tokens, 2048) + graphs + prefill_graphs + 128 * split.gpus
+        graphs = graphs + np.where((split.dp > 1) | bool(self.model.vision), 0, prefill_graphs)
+        held_mib = 512 + 1.5 * max(self.chunk_tokens, 2048) + graphs + 128 * split.gpus
         least_mib = 10 * 1024 if self.device.total_gib > 60 else 0
-        return np.maximum(1 - np.maximum(held_mib, least_mib) / 1024 / self.device.total_gib, 0).round(3)
+        share = np.maximum(1 - np.maximum(held_mib, least_mib) / 1024 / self.device.total_gib, 0)
+        return (share.round(3) * self._vision_factor()).round(3)
 
-    def settings(self, split: Split) -> dict[str, float | None]:
-        """Both options for one split, with the default filled in, and the plain share that it comes to."""
-        if self.memory_share:
-            return {"gpu_memory_utilization": None, "memory_share": self.memory_share}
-        return {
-            "gpu_memory_utilization": float(self.utilization(split)),
-            "memory_share": float(self.usable_gib(split) / self.device.memory_gib),
-        }
+    def _vision_factor(self) -> float:
+        """SGLang leaves more free for an image encoder, by its size beside ViT-L's."""
+        vision = self.model.vision
+        if not vision or self.model.model_type in _TEXT_BY_DEFAULT:
+            return 1.0
+        size = (vision.listed_blocks or 24) * vision.hidden**2 / (24 * 1024**2)
+        return 0.95 * float(np.clip(1 - 0.1 * (size - 1), 0.8, 1.05))
+
+    def drafter_gib(self, split: Split) -> Number:
+        """The weights that speculative decoding adds."""
+        head = self.model.all_layers[-1:] if self.framework.counts_draft_head else ()
+        return _layers_gib([(1, layer) for layer in (*self.model.drafter, *head)], split, self.dtypes)
+
+    def graphs_gib(self, split: Split) -> Number:
+        """What the framework sets aside for its CUDA graphs: a whole and a piecewise one of each size."""
+        if not self.framework.reserves_graphs or self.model.model_type in _UNRESERVED_GRAPHS:
+            return 0
+        blocks = len(self.model.all_layers) // 2
+        graph_mib = _EXPERT_GRAPH_MIB if self.model.has_experts else _GRAPH_MIB
+        return 2 * self.graphs.count(split) * blocks * graph_mib / 1024
 
     def activations_gib(self, split: Split) -> Number:
         """The peak of a full step or of sampling for a full batch, beside the experts' lasting workspace."""
@@ -129,12 +195,12 @@ class Memory:
 
     def usable_gib(self, split: Split) -> Number:
         """The room for weights and cache."""
-        if self.memory_share:
-            return self.memory_share * self.device.memory_gib
+        if self.server.memory_share:
+            return self.server.memory_share * self.device.memory_gib
         total, share = self.device.total_gib, self.utilization(split)
         activations, buffers = self.activations_gib(split), self.buffers_gib(split)
         if self.framework.share_holds == "everything":
-            usable = share * total - activations - buffers
+            usable = share * total - activations - buffers - self.graphs_gib(split)
         elif self.framework.share_holds == "weights and cache":
             usable = share * (total - buffers)
         else:
@@ -159,31 +225,54 @@ class Memory:
             total = total + count * beyond * layer.token_bytes(split, self.dtypes)
         return total / GIB
 
-    def notes(self, split: Split) -> Iterator[str]:
+    def notes(self, split: Split) -> Iterator[Note]:
         """What the count of one split assumes."""
         title, option = self.framework.title, self.framework.memory_option
-        if not self.memory_share:
-            yield (
-                f"Memory is counted as {title} does with {option} {self.utilization(split):g}, and with "
-                f"{self.activations_gib(split):.1f} GiB of activations and {self.buffers_gib(split):.1f} of "
-                "buffers. Those two were checked only against vLLM's logs on H100, and leave out CUDA graphs."
+        if not self.server.memory_share:
+            graphs = f", and {gib:.1f} for CUDA graphs" if (gib := self.graphs_gib(split)) else ""
+            yield Note(
+                "assumption",
+                f"Memory is counted as {title} does with {option} {self.utilization(split):g}, with "
+                f"{self.activations_gib(split):.1f} GiB of activations, {self.buffers_gib(split):.1f} of "
+                f"buffers{graphs}. We checked activations and buffers only against vLLM's logs on H100.",
             )
+            if self._has_states and self.framework.states == "pool":
+                yield Note(
+                    "setting",
+                    f"{title} gives recurrent states {_STATE_POOL_SHARE:.0%} of the cache's memory, and its "
+                    f"prefix cache keeps {self.framework.states_per_request} for each running request.",
+                )
         longest = self.model.max_tokens
-        room = self.usable_gib(split) - weights_gib(self.model, split, self.dtypes)
-        if (
-            self.framework.length_option
-            and longest < MAX_VALUE
-            and 0 < room < self.request_gib(split, longest)
-        ):
-            yield (
-                f"{title} starts only if {self.framework.length_option} is lowered: there is no room for a "
-                f"request of all the {longest:,} positions in the model's config."
-            )
-        if self.framework.window_pool and any(map(self._is_recurrent, self._layers())):
-            yield (
-                f"Each request counts one recurrent state, which in {title} takes --disable-radix-cache and "
-                "--max-running-requests. By default it keeps 3 to 5, in a pool of under half the cache."
-            )
+        if self.framework.length_option and not self.server.max_model_len and longest < MAX_VALUE:
+            room = self.capacity(split, longest)
+            if room.weights_gib < room.usable_gib and not room.requests:
+                yield Note(
+                    "setting",
+                    f"{title} starts only with a lower {self.framework.length_option}: there is no room for "
+                    f"a request of all the {longest:,} positions in the model's config.",
+                    "warning",
+                )
+
+    @cached_property
+    def _has_states(self) -> bool:
+        return any(map(self._is_recurrent, self._layers()))
+
+    def _pooled_gib(self, state: Number, history: Number, draft_tokens: Number) -> Number:
+        """States and tokens have a fixed pool each, so the fuller pool sets a request's part of the whole."""
+        checked = np.where(draft_tokens > 0, draft_tokens + 1, 0)
+        by_states = state * (self.framework.states_per_request + checked) / _STATE_POOL_SHARE
+        return np.maximum(by_states, history / (1 - _STATE_POOL_SHARE))
+
+    def _page_gib(self, split: Split) -> Number:
+        """One of vLLM's cache blocks: a state, or as many tokens, in each layer of a group."""
+        state_bytes = next(
+            one.state_bytes(split, self.dtypes) for one in self._layers() if self._is_recurrent(one)
+        )
+        return self._group_size() * state_bytes / GIB
+
+    def _drafter_cache_gib(self, split: Split, tokens: Number) -> Number:
+        kept = (self._kept(one, tokens) * one.token_bytes(split, self.dtypes) for one in self.model.drafter)
+        return sum(kept) / GIB
 
     def _layers(self, kind: type[Layer] = Layer) -> list[Layer]:
         return [layer for _, layer in self.model.layer_groups if isinstance(layer, kind)]
@@ -191,20 +280,30 @@ class Memory:
     def _is_recurrent(self, layer: Layer) -> bool:
         return bool(layer.state_bytes(Split(), self.dtypes) and not layer.token_bytes(Split(), self.dtypes))
 
+    def _count_kinds(self) -> Counter[tuple[int | None, bool]]:
+        """The layers with a cache, by their window and by whether they are recurrent."""
+        kinds: Counter[tuple[int | None, bool]] = Counter()
+        for count, layer in self.model.layer_groups:
+            if layer.cache_bytes(1, Split(), self.dtypes):
+                kinds[layer.window, self._is_recurrent(layer)] += count
+        return kinds
+
+    def _group_size(self) -> int:
+        """vLLM pages its layers in groups of one kind, which all have this many."""
+        counts = self._count_kinds().values()
+        if self.framework.states != "paged" or not counts:
+            return 1
+        return max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+
     def _cached_layers(self) -> list[tuple[float, Layer]]:
         """The layers with a cache, counted with those that pad each kind to whole groups."""
-        layers = [
-            (n, layer) for n, layer in self.model.layer_groups if layer.cache_bytes(1, Split(), self.dtypes)
+        group = self._group_size()
+        growth = {kind: -(-count // group) * group / count for kind, count in self._count_kinds().items()}
+        return [
+            (count * growth[layer.window, self._is_recurrent(layer)], layer)
+            for count, layer in self.model.layer_groups
+            if layer.cache_bytes(1, Split(), self.dtypes)
         ]
-        kinds: Counter[tuple[int | None, bool]] = Counter()
-        for count, layer in layers:
-            kinds[layer.window, self._is_recurrent(layer)] += count
-        group = 1
-        if self.framework.pads_layers and kinds:
-            fewest, most = min(kinds.values()), max(kinds.values())
-            group = most if most < 1.5 * fewest else fewest
-        growth = {kind: -(-count // group) * group / count for kind, count in kinds.items()}
-        return [(count * growth[layer.window, self._is_recurrent(layer)], layer) for count, layer in layers]
 
     def _paged(self, split: Split, tokens: Number) -> Number:
         """Where they share a pool with recurrent states, tokens come in pages as large as a state."""
@@ -212,7 +311,7 @@ class Memory:
             layer.state_bytes(split, self.dtypes) for layer in self._layers() if self._is_recurrent(layer)
         ]
         attention = [layer for layer in self._layers() if layer.token_bytes(Split(), self.dtypes)]
-        if not (self.framework.pads_layers and states and attention):
+        if not (self.framework.states == "paged" and states and attention):
             return tokens
         page = _PAGE_TOKENS * np.ceil(states[0] / attention[0].token_bytes(split, self.dtypes) / _PAGE_TOKENS)
         return page * np.ceil(tokens / page)

@@ -1,118 +1,160 @@
-"""One model in given precisions on one stack: what fits, and how long its steps take."""
+"""One model on one server, with the defaults filled in: its formats, its memory and its kernel calls."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from kernelscale.checks import check_whole
-from kernelscale.errors import KernelscaleError, choices
-from kernelscale.serving.architecture import Model
-from kernelscale.serving.candidates import LARGEST, WORKLOAD
-from kernelscale.serving.config import ModelSource, read_model
+from kernelscale.errors import KernelscaleError
+from kernelscale.kernels.base import Number
+from kernelscale.serving.cost.calls import step_calls
+from kernelscale.serving.cost.stack import Stack, list_stacks
 from kernelscale.serving.frameworks import FRAMEWORKS, Framework, as_run
-from kernelscale.serving.layers import Deployment
-from kernelscale.serving.memory import Memory, weights_gib
-from kernelscale.serving.precision import Dtypes
-from kernelscale.serving.shapes import draft_layers, step_calls
-from kernelscale.serving.stack import Stack, open_stack
-from kernelscale.serving.step import Split, Step
-from kernelscale.serving.timing import Timed, fit_ahead, time_call
+from kernelscale.serving.graphs import Graphs
+from kernelscale.serving.memory import Memory
+from kernelscale.serving.model.architecture import Model
+from kernelscale.serving.model.layers import Layer, Placement
+from kernelscale.serving.model.precision import WIDE, Dtypes
+from kernelscale.serving.model.step import ELEMENTWISE, Call, Part, Split, Step
+from kernelscale.serving.server import Server
+
+# A step that makes every kind of call that a model has on one GPU.
+_SAMPLE_STEP = Step((Part(1, 1024), Part(1, 1, 1024)))
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Everything about a server but its split and its workload, which are the rows of a frame."""
+    """What the candidates of one estimate share. They are the rows of a frame, with the other options.
+
+    Attributes:
+        exchange: The family that times the all-to-all between experts; empty where tokens are gathered.
+    """
 
     model: Model
+    server: Server
+    framework: Framework
     stack: Stack
     dtypes: Dtypes
-    chunk_tokens: int
-    budget: Memory
-    exchange: str = ""
-    wide_exchange: str = ""
+    exchange: str
 
-    def deployment(self, split: Split) -> Deployment:
-        """What a layer must know to list its calls. The splits all stay in a node, or all leave it."""
-        leaves_node = np.all(split.gpus > self.stack.device.node_gpus)
-        exchange = self.wide_exchange if leaves_node else self.exchange
-        return Deployment(split, self.dtypes, self.stack.lacks, self.framework.omissions, exchange)
+    @cached_property
+    def memory(self) -> Memory:
+        """What each of its GPUs holds."""
+        return Memory(self.model, self.dtypes, self.framework, self.stack.device, self.server)
 
     @property
-    def framework(self) -> Framework:
-        """Its framework's habits."""
-        return self.budget.framework
+    def graphs(self) -> Graphs:
+        """Which of its steps run as CUDA graphs."""
+        return self.memory.graphs
 
-    def time(self, rows: pd.DataFrame, step: Step) -> list[Timed]:
-        """Every call of one step for each row."""
-        calls = step_calls(self.model.groups(self.dtypes), step, self.deployment(split_of(rows)))
-        fit_ahead(self.stack, calls)
-        return [time_call(self.stack, call, len(rows)) for call in calls]
+    @property
+    def chunk_tokens(self) -> int:
+        """The most tokens in a step."""
+        return self.memory.chunk_tokens
 
-    def time_drafts(self, rows: pd.DataFrame, step: Step) -> list[Timed]:
-        """Every call that drafts each row's `draft_tokens`, one after another."""
-        layers = [(count * rows.draft_tokens.to_numpy(), layer) for count, layer in draft_layers(self.model)]
-        calls = step_calls(layers, step, self.deployment(split_of(rows)))
-        return [time_call(self.stack, call._replace(name=f"draft: {call.name}"), len(rows)) for call in calls]
+    @property
+    def longest_tokens(self) -> int:
+        """The longest request that it accepts."""
+        return self.server.max_model_len or self.model.max_tokens
 
-    def memory(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Add one GPU's memory, and the most requests that one worker holds at full length."""
-        split, tokens = split_of(rows), (rows.isl + rows.osl).to_numpy()
-        usable = self.budget.usable_gib(split)
-        weights = weights_gib(self.model, split, self.dtypes)
-        request = self.budget.request_gib(split, tokens)
-        passing = self.budget.prefill_gib(split, tokens)
-        room = np.maximum(usable - weights - passing, 0)
-        return rows.assign(
-            weights_gib=weights,
-            request_gib=request,
-            passing_gib=passing,
-            usable_gib=usable,
-            max_batch=np.floor(room / np.maximum(request, 1e-9)).astype(int) * split.dp,
-        )
+    @property
+    def widens_cache(self) -> bool:
+        """Whether its attention backend converts the whole KV cache to 16 bits in every decode step."""
+        is_narrow = self.dtypes.cache != WIDE and "latent attention" in self.model.kinds
+        return is_narrow and self.stack.device.name in self.framework.widens_latents_on
+
+    @cached_property
+    def as_measured(self) -> "Setup | None":
+        """The same on the slow rows of experts that others replace, if its server may run that kernel."""
+        if self.dtypes.has_dynamic_scales:
+            return None
+        experts = [call for call in self.calls(Split(), _SAMPLE_STEP) if call.family == "moe"]
+        sources = [self.stack.source(call.family, call.shape, call.rows) for call in experts]
+        is_replaced = any(source and source.replaces for source in sources)
+        return replace(self, stack=self.stack.as_measured) if is_replaced else None
+
+    def settings(self, split: Split) -> dict[str, Any]:
+        """The options that its candidates share, as they apply to one split."""
+        return {
+            "gpu": self.stack.device.name,
+            "framework": self.stack.framework,
+            "version": self.stack.version,
+            "dtype": self.dtypes.dense,
+            "moe_dtype": self.dtypes.experts,
+            "kv_dtype": self.dtypes.cache,
+            "chunk_tokens": self.chunk_tokens,
+            "max_model_len": self.server.max_model_len,
+            "gpu_memory_utilization": None
+            if self.server.memory_share
+            else float(self.memory.utilization(split)),
+            "memory_share": self.server.memory_share,
+            "max_graph_batch": int(self.graphs.largest(split)),
+            "pad_graphs": self.graphs.is_padded,
+            "all_to_all": bool(self.exchange),
+        }
+
+    def placement(self, split: Split) -> Placement:
+        """What a layer must know to list its calls."""
+        widened_tokens = self.memory.cache_tokens(split) if self.widens_cache else 0
+        omissions = self.framework.omissions
+        return Placement(split, self.dtypes, self.stack.lacks, omissions, self.exchange, widened_tokens)
+
+    def calls(self, split: Split, step: Step) -> list[Call]:
+        """Every call that the model makes in a step."""
+        return step_calls(self._layers, step, self.placement(split))
+
+    def draft_calls(
+        self, split: Split, draft_tokens: Number, *, prompts: Part | None = None, decodes: Part | None = None
+    ) -> list[Call]:
+        """The drafter's calls in a step: one pass over the prompts, and one for each token that it drafts."""
+        if not np.any(draft_tokens):
+            return []
+        on, calls = self.placement(split), []
+        if prompts:
+            passes = np.where((draft_tokens > 0) & (prompts.sequences > 0), 1, 0)
+            calls += step_calls([(passes, layer) for layer in self.model.drafter], Step((prompts,)), on)
+        if decodes:
+            passes = np.where(decodes.sequences > 0, draft_tokens, 0)
+            layers = [(passes, layer) for layer in (*self.model.drafter, self.model.all_layers[-1])]
+            calls += step_calls(layers, Step((decodes._replace(new=1),)), on)
+        return [call._replace(name=f"draft: {call.name}") for call in calls]
+
+    @cached_property
+    def _layers(self) -> list[tuple[int, Layer]]:
+        return self.model.groups(self.dtypes)
 
 
-def open_setup(
-    model: ModelSource, gpu: str, framework: str, *, version: str | None = None, dtype: str | None = None,
-    moe_dtype: str | None = None, kv_dtype: str | None = None, chunk_tokens: int | None = None,
-    gpu_memory_utilization: float | None = None, memory_share: float | None = None,
-    all_to_all: bool | None = None, **unknown: Any,
-) -> Setup:  # fmt: skip
-    """Check and look up the options that `estimate_serving` describes."""
-    for name in unknown:
-        known = [*WORKLOAD, "constants", "calibration", *(open_setup.__kwdefaults__ or ())]
-        raise KernelscaleError(f"There is no option {name!r}. {choices(name, known)}")
-    model = read_model(model)
-    stack = open_stack(gpu, framework, version)
-    habits = FRAMEWORKS[stack.framework]
-    dtypes = as_run(model, habits, stack.device, dtype, moe_dtype, kv_dtype)
-    if chunk_tokens is None:
-        chunk_tokens = habits.limits_on(stack.device).chunk_tokens
-    chunk_tokens = check_whole("chunk_tokens", chunk_tokens, most=LARGEST)
-    budget = Memory(model, dtypes, habits, stack.device, chunk_tokens, gpu_memory_utilization, memory_share)
-    return Setup(model, stack, dtypes, chunk_tokens, budget, *_choose_exchanges(stack, all_to_all))
+def open_setup(model: Model, server: Server) -> Setup:
+    """Look up a server's tables and defaults. Its version is the newest that times most of the model."""
+    setups = []
+    for stack in list_stacks(server.gpu, server.framework, server.version):
+        framework = FRAMEWORKS[stack.framework].as_of(stack.version)
+        dtypes = as_run(model, framework, stack.device, server.dtype, server.moe_dtype, server.kv_dtype)
+        setup = Setup(model, server, framework, stack, dtypes, _choose_exchange(stack, server.all_to_all))
+        if not _count_untimed(setup):
+            return setup
+        setups.append(setup)
+    return min(setups, key=_count_untimed)
 
 
-def _choose_exchanges(stack: Stack, all_to_all: bool | None) -> tuple[str, str]:
-    """The families that time the all-to-all within a node and across nodes; empty where tokens are gathered.
+def _count_untimed(setup: Setup) -> int:
+    """The operations that no table times, apart from the small kernels that none ever does."""
+    calls = setup.calls(Split(), _SAMPLE_STEP)
+    untimed = [call for call in calls if setup.stack.lacks(call.family)]
+    return sum(call.family != ELEMENTWISE or "flops" in call.shape for call in untimed)
 
-    Gathering every token on every GPU is too slow between nodes, so there an all-to-all is taken to be on.
-    """
+
+def _choose_exchange(stack: Stack, all_to_all: bool | None) -> str:
     framework = FRAMEWORKS[stack.framework]
-    if all_to_all not in (None, True, False):
-        raise KernelscaleError(f"all_to_all={all_to_all!r:.60} is no choice. Use True, False or None.")
-    timed = next((family for family in framework.exchanges if not stack.lacks(family)), "")
     if all_to_all is None:
-        return "" if stack.lacks(framework.default_exchange) else framework.default_exchange, timed
-    if all_to_all and not timed:
-        raise KernelscaleError(
-            f"No table times the all-to-all of {framework.title} on {stack.device.name}. "
-            "Leave all_to_all out, or use another GPU."
-        )
-    return (timed, timed) if all_to_all else ("", "")
-
-
-def split_of(rows: pd.DataFrame, prefix: str = "") -> Split:
-    """The split of each row, from the columns with this prefix."""
-    return Split(*(rows[prefix + column].to_numpy() for column in Split._fields))
+        return "" if stack.lacks(framework.default_exchange) else framework.default_exchange
+    if not all_to_all:
+        return ""
+    for family in framework.exchanges:
+        if not stack.lacks(family):
+            return family
+    raise KernelscaleError(
+        f"No table times the all-to-all of {framework.title} on {stack.device.name}. "
+        "Leave all_to_all out, or use another GPU."
+    )

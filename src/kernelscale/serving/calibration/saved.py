@@ -1,0 +1,220 @@
+"""What a user's own serving runs say about their server, and its file."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.checks import check_whole
+from kernelscale.errors import KernelscaleError
+from kernelscale.files import PathLike, read_bytes, replacing
+from kernelscale.kernels.base import Array
+from kernelscale.serving.constants import REVISION, Constants, Widths, built_in, with_given
+from kernelscale.serving.notes import Note
+from kernelscale.serving.options import OPTIONS
+from kernelscale.serving.setup import Setup
+
+FORMAT, FORMAT_VERSION = "kernelscale-serving-calibration", 2
+_FORMAT_1 = {"revision": 1, "version": None, "config_json": ""}  # what it did not record
+# Every file has these. A later constant takes its built-in value, until the calibration is fitted again.
+_ALWAYS_SAVED = {"step_overhead_ms", "request_overhead_ms", "kernel_gap_ms", "prefill_slowdown", "lag_steps"}
+MAX_BYTES = 64_000_000
+LEAST_RUNS = 5
+_SERVER = "{model} in {dtype} on {gpu}, tp={tp} ep={ep} dp={dp}"
+COMPARED = [f"{kind}{time}_ms" for kind in ("measured_", "default_", "") for time in ("ttft", "tpot")]
+SERVED = ["model", "gpu", "dtype", "tp", "ep", "dp"]  # its intervals hold where all of these are a run's
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """A server's constants and errors, as `calibrate_serving` found them.
+
+    Attributes:
+        framework: The one that it can be used with.
+        constants: Fitted to all the runs; the framework's own if there were too few.
+        tpot_width: How far the 90% interval of TPOT reaches to each side, in natural logarithms. It comes
+            from the runs left out, and is None if too few measured it. `ttft_width` is the same for TTFT.
+        features: What these runs had and the collection's did not, such as speculative decoding.
+        runs: Each with its `measured_ttft_ms` and `measured_tpot_ms`, the estimate without this calibration
+            (`default_ttft_ms` and so on), and that from a calibration on the others (`ttft_ms`, `tpot_ms`).
+            Each also has every setting of its server.
+        config_json: The model's config, and `version` is that of the tables. A file of format 1 has neither.
+        revision: That of the step times and the scheduler under which the constants were fitted. One of
+            another revision is fitted again when an estimate uses it.
+        retired: The constants in its file that this release no longer has.
+
+    For example::
+
+        runs = pd.DataFrame({"batch": [1, 4, 8, 16, 32], "tpot_ms": [11, 11.5, 12, 13, 15]})  # made up
+        server = {"model": "Qwen/Qwen3-32B", "gpu": "h200_sxm", "framework": "vllm", "tp": 2}
+        mine = ks.calibrate_serving(runs.assign(isl=1024, osl=512), **server)
+        print(mine.runs_needed, mine.errors)
+        mine.save("mine.json")
+        print(Calibration.load("mine.json").constants)
+    """
+
+    framework: str
+    constants: Constants
+    tpot_width: float | None
+    ttft_width: float | None
+    features: tuple[str, ...]
+    runs: pd.DataFrame = field(repr=False)
+    config_json: str = field(default="", repr=False)
+    version: str | None = None
+    revision: int = REVISION
+    retired: dict[str, float] = field(default_factory=dict, repr=False)
+    notes: tuple[Note, ...] = field(default=(), repr=False)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether its constants were fitted under this release's step times and scheduler."""
+        return self.revision == REVISION
+
+    @property
+    def runs_needed(self) -> int:
+        """How many more runs it takes to fit the constants; 0 once they are fitted."""
+        return max(LEAST_RUNS - len(self.runs), 0)
+
+    @property
+    def errors(self) -> pd.DataFrame:
+        """The median error in `ttft` and `tpot`: by `default`, and `calibrated` with each run left out."""
+        measured = self.runs[["measured_ttft_ms", "measured_tpot_ms"]].to_numpy(float)
+        medians = {
+            method: (self.runs[[f"{prefix}ttft_ms", f"{prefix}tpot_ms"]] / measured - 1)
+            .abs()
+            .median()
+            .tolist()
+            for method, prefix in (("default", "default_"), ("calibrated", ""))
+        }
+        return pd.DataFrame(medians, ["ttft", "tpot"]).T
+
+    def covers(self, setup: Setup, rows: pd.DataFrame) -> Array:
+        """Whether each candidate has the model, GPU, dtype and split of a run, under the same revision."""
+        asked = rows.assign(model=setup.model.name, gpu=setup.stack.device.name, dtype=setup.dtypes.dense)
+        is_alike = pd.MultiIndex.from_frame(asked[SERVED]).isin(pd.MultiIndex.from_frame(self.runs[SERVED]))
+        return is_alike & self.is_current
+
+    def widths(self, usual: Widths) -> Widths:
+        """Its own widths, and the framework's for a time that its runs did not measure."""
+        for time, width in (("tpot", self.tpot_width), ("ttft", self.ttft_width)):
+            if width is not None:
+                factors = [name for name in Widths._fields if name.startswith(f"{time}_")]
+                usual = usual._replace(**{time: width}, **dict.fromkeys(factors, 1))
+        return usual
+
+    def save(self, path: PathLike) -> None:
+        """Write it to `path` as JSON, atomically. The runs are written too."""
+        self.check_fitted()
+        document = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "revision": self.revision,
+            "framework": self.framework,
+            "version": self.version,
+            "config_json": self.config_json,
+            "constants": self.constants._asdict() | self.retired,
+            "tpot_width": self.tpot_width,
+            "ttft_width": self.ttft_width,
+            "features": self.features,
+            "runs": json.loads(self.runs.to_json(orient="records", double_precision=15)),
+        }
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Calibration":
+        """Read what `save` wrote to `path`, refusing a file that is damaged or from a newer release."""
+        data = read_bytes(path, MAX_BYTES, "a serving calibration")
+        try:
+            document = json.loads(data)
+            version = document["format_version"] if document["format"] == FORMAT else None
+            if version in range(1, FORMAT_VERSION + 1):
+                return cls._from_json(_FORMAT_1 | document if version == 1 else document)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            version = None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise KernelscaleError(
+                f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this release "
+                "reads. Upgrade kernelscale."
+            )
+        raise KernelscaleError(
+            f"{path} is damaged or no serving calibration. Make one with `kernelscale calibrate -o FILE`."
+        )
+
+    @classmethod
+    def _from_json(cls, document: dict[str, Any]) -> "Calibration":
+        tpot_width, ttft_width = document["tpot_width"], document["ttft_width"]
+        if not all(width is None or 0 < width < np.inf for width in (tpot_width, ttft_width)):
+            raise ValueError("a width is no positive number")
+        runs = pd.DataFrame(document["runs"]).astype(dict.fromkeys(COMPARED, float))
+        if runs[SERVED].isna().any(axis=None):
+            raise ValueError("a run does not name its server")
+        for name in runs.columns.intersection(list(OPTIONS)):
+            for value in runs[name].dropna():
+                OPTIONS[name].checked(name, value)
+        stored, config_json = document["constants"], document["config_json"]
+        if _ALWAYS_SAVED - stored.keys() or (config_json and not isinstance(json.loads(config_json), dict)):
+            raise ValueError("constants are missing, or the config is no object")
+        known = {name: value for name, value in stored.items() if name in Constants._fields}
+        return cls(
+            framework=document["framework"],
+            constants=with_given(built_in(document["framework"])[0], known),
+            tpot_width=tpot_width,
+            ttft_width=ttft_width,
+            features=tuple(document["features"]),
+            runs=runs,
+            config_json=config_json,
+            version=document["version"],
+            revision=check_whole("revision", document["revision"]),
+            retired={name: value for name, value in stored.items() if name not in known},
+        )
+
+    def check_fitted(self) -> None:
+        """Refuse to be used or saved if there were too few runs."""
+        if self.runs_needed:
+            raise KernelscaleError(self._too_few())
+
+    def _too_few(self) -> str:
+        return (
+            f"Nothing was fitted: that takes {LEAST_RUNS} runs, and there are {len(self.runs)}. Add "
+            f"{self.runs_needed} more, at other loads or lengths."
+        )
+
+    def __str__(self) -> str:
+        def median(method: str) -> str:
+            measured = self.errors.loc[method].dropna()
+            return " and ".join(f"{error:.1%} in {str(time).upper()}" for time, error in measured.items())
+
+        servers: list[Any] = self.runs[SERVED].drop_duplicates().to_dict("records")
+        lines = [f"{_SERVER.format_map(server)}, under {self.framework}" for server in servers]
+        lines.append(f"Median error with the built-in constants: {median('default')}")
+        if self.runs_needed:
+            return "\n".join([*lines, self._too_few()])
+        lines.append(f"Calibrated, on runs left out of the fit: {median('calibrated')}")
+        for time, width in (("TTFT", self.ttft_width), ("TPOT", self.tpot_width)):
+            if width is not None:
+                low, high = np.exp([-width, width])
+                lines.append(f"90% interval of {time}: {low:.2f} to {high:.2f} times the estimate")
+        return "\n".join(lines)
+
+
+CalibrationSource = Calibration | PathLike
+
+
+def open_calibration(source: CalibrationSource, framework: str) -> Calibration:
+    """A calibration or its file, checked for use with this framework."""
+    if not isinstance(source, Calibration | str | os.PathLike):
+        raise KernelscaleError(
+            f"calibration={source!r:.60} is no calibration. Give what calibrate_serving made, or its file."
+        )
+    calibration = source if isinstance(source, Calibration) else Calibration.load(source)
+    calibration.check_fitted()
+    if calibration.framework != framework:
+        raise KernelscaleError(
+            f"The calibration is of {calibration.framework}, and says nothing about {framework}. "
+            "Leave it out, or calibrate on runs of that framework."
+        )
+    return calibration

@@ -1,0 +1,99 @@
+"""Bring a calibration from another revision of the step times and the scheduler up to this one."""
+
+import json
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+
+from kernelscale.errors import KernelscaleError
+from kernelscale.serving.calibration import TIMES
+from kernelscale.serving.calibration.fit import TimedRuns, time_runs
+from kernelscale.serving.calibration.own import fit_calibration
+from kernelscale.serving.calibration.saved import Calibration
+from kernelscale.serving.constants import built_in
+from kernelscale.serving.estimate.intervals import LEVEL
+from kernelscale.serving.model.architecture import Model
+from kernelscale.serving.model.config import read_model
+from kernelscale.serving.notes import Note
+from kernelscale.serving.server import Server
+from kernelscale.serving.setup import open_setup
+
+# How far today's default estimate of any run may lie from the stored one, in natural logarithms.
+_REPRODUCED = {"tpot": 0.15, "ttft": 0.3}
+_EARLIER = "This calibration was fitted by a release with other step times or another scheduler"
+_UPGRADED: WeakKeyDictionary[Calibration, Calibration] = WeakKeyDictionary()
+
+
+def up_to_date(saved: Calibration) -> Calibration:
+    """One that this release can estimate with. `saved` stays as it is.
+
+    It is fitted again from its runs where they can be described. Otherwise it keeps its constants, and its
+    intervals are wider.
+    """
+    if saved.is_current:
+        return saved
+    if saved not in _UPGRADED:
+        _UPGRADED[saved] = _upgrade(saved)
+    return _UPGRADED[saved]
+
+
+def _upgrade(saved: Calibration) -> Calibration:
+    try:
+        model = _find_model(saved)
+        timed = time_runs(_as_asked(saved, model), model=model, version=saved.version)
+    except KernelscaleError as error:
+        return _widened(saved, f"Its runs cannot be estimated again: {error}", None)
+    if not (timed.rows.max_batch > 0).all():
+        return _widened(saved, "Some of its runs no longer fit in memory.", None)
+    if not saved.config_json and not _reproduces(saved, timed):
+        return _widened(saved, "Its stored estimates do not reproduce with default settings.", timed)
+    note = Note("evidence", f"{_EARLIER}, so its constants were fitted again from its runs.")
+    return replace(fit_calibration(model, timed), notes=(note,))
+
+
+def _find_model(saved: Calibration) -> Model:
+    """Format 1 has only the model's name."""
+    name = saved.runs.model.iloc[0]
+    return replace(read_model(json.loads(saved.config_json) if saved.config_json else name), name=name)
+
+
+def _as_asked(saved: Calibration, model: Model) -> pd.DataFrame:
+    """The runs, without the default formats. To name those would drop a checkpoint's exceptions."""
+    runs = saved.runs.drop(columns=[f"{prefix}{time}_ms" for prefix in ("", "default_") for time in TIMES])
+    runs = runs.reindex(columns=runs.columns.union(["moe_dtype"], sort=False))
+    runs = runs.astype({"dtype": object, "moe_dtype": object}).assign(framework=saved.framework)
+    for dtype, rows in runs.groupby("dtype"):
+        server = Server(rows.gpu.iloc[0], saved.framework, saved.version)
+        if open_setup(model, server).dtypes.dense != dtype:
+            server = replace(server, dtype=str(dtype))
+        is_default = rows.moe_dtype == open_setup(model, server).dtypes.experts
+        runs.loc[rows.index, "dtype"] = server.dtype
+        runs.loc[rows.index[is_default], "moe_dtype"] = None
+    return runs
+
+
+def _reproduces(saved: Calibration, timed: TimedRuns) -> bool:
+    today = timed.predict(built_in(saved.framework)[0])
+    for time, most in _REPRODUCED.items():
+        apart = np.abs(np.log(today[f"{time}_ms"] / saved.runs[f"default_{time}_ms"]))
+        if (apart > most).any():
+            return False
+    return True
+
+
+def _widened(saved: Calibration, why: str, timed: TimedRuns | None) -> Calibration:
+    """Its own error, the uncalibrated one, and that of its constants on its runs today, in quadrature."""
+    usual = built_in(saved.framework)[1]
+    widths: dict[str, Any] = {}
+    for time in TIMES:
+        parts = [getattr(saved, f"{time}_width") or 0, getattr(usual, time)]
+        if timed:
+            ratios = timed.predict(saved.constants)[f"{time}_ms"] / timed.rows[f"measured_{time}_ms"]
+            sizes = np.abs(np.log(ratios.to_numpy(float)))
+            parts += [np.quantile(sizes[np.isfinite(sizes)], LEVEL)] if np.isfinite(sizes).any() else []
+        widths[f"{time}_width"] = float(np.linalg.norm(parts))
+    text = f"{_EARLIER}. It keeps its constants and has wider intervals, so calibrate again. {why}"
+    return replace(saved, **widths, notes=(Note("evidence", text, "warning"),))

@@ -1,0 +1,1 @@
+"""The scheduler in closed form: mean TTFT and TPOT from step times, for many candidates at once."""

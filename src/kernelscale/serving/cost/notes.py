@@ -1,0 +1,58 @@
+"""What a reader should know about the rows behind an estimate: what stands in, and what is in doubt."""
+
+from collections.abc import Iterator
+
+from kernelscale.serving.cost.doubts import doubts
+from kernelscale.serving.cost.stack import Stack
+from kernelscale.serving.cost.timing import Timed
+from kernelscale.serving.notes import Note
+
+_NOTABLE_SHARE = 0.1  # of a phase's time; the rows behind a lesser call are not examined
+
+
+def on_tables(stack: Stack, timed: list[Timed]) -> Iterator[Note]:
+    """Where other rows, or none, time some calls."""
+    for call, source, *_ in timed:
+        if not source:
+            continue
+        if call.stand_in:
+            yield Note("stand-in", call.stand_in)
+        if source.stand_in:
+            yield Note("stand-in", source.stand_in, "warning" if source.replaces else "info")
+        if source.fused_ms:
+            yield Note(
+                "assumption",
+                f"Each quantised GEMM counts {1000 * source.fused_ms:.1f} µs less than in its table. That "
+                "is its extra launch time over 16 bits, for work that a server can fuse with other kernels.",
+            )
+        is_borrowed = not source.table.startswith(f"{stack.name}/")
+        if is_borrowed and call.family != "nccl" and not source.replaces:
+            has_own = stack.tables.get(call.family, source.table) != source.table
+            lacked = "rows for this split" if has_own else "table"
+            yield Note(
+                "stand-in", f"{stack.name} has no {call.family} {lacked}, so {source.table} stands in."
+            )
+    # Small kernels that only move bytes have no table on any stack.
+    untimed = [one.call for one in timed if not one.source and set(one.call.shape) != {"kernels", "bytes"}]
+    if untimed:
+        names = ", ".join(dict.fromkeys(call.name for call in untimed))
+        yield Note(
+            "stand-in", f"{stack.name} has no timings of: {names}. Each is a lower bound from peak rates."
+        )
+
+
+def on_rows(stack: Stack, phases: list[list[Timed]], *, is_thorough: bool) -> Iterator[Note]:
+    """Doubts about the rows behind each phase's large calls; only its largest, unless it `is_thorough`."""
+    doubted: dict[tuple[str, str], dict[str, None]] = {}
+    for phase in phases:
+        totals_ms = [one.total_ms for one in phase]
+        least_ms = _NOTABLE_SHARE * sum(totals_ms) if is_thorough else max(totals_ms)
+        for call, source, _, basis, total_ms in phase:
+            is_bounded = call.bound and basis == "transferred"  # then the nearest rows did not set its time
+            if source and total_ms >= least_ms and not is_bounded:
+                for doubt in doubts(stack, source, call, audit=is_thorough):
+                    doubted.setdefault((source.table, doubt), {})[call.name] = None
+    for (table, doubt), names in doubted.items():
+        yield Note(
+            "doubt", f"Doubt the time of {', '.join(names)}: the nearest rows of {table} {doubt}.", "warning"
+        )

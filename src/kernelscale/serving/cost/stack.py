@@ -1,0 +1,304 @@
+"""One GPU, framework and version of the collection, and the estimators of its tables."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from kernelscale.cache import LazyFit, cached_table
+from kernelscale.devices import DEVICES, Device, find_device
+from kernelscale.dtypes import precision
+from kernelscale.errors import KernelscaleError, choices
+from kernelscale.estimator import Estimator
+from kernelscale.kernels.mla_attention import is_absorbed
+from kernelscale.labels import alike, rows_like
+from kernelscale.serving.cost.faults import find_fault
+from kernelscale.serving.model.precision import WIDE, stand_in
+from kernelscale.serving.model.step import Rows
+from kernelscale.tables.collection import Entry, data_folder, entries
+
+_NEEDED = {"gemm", "prefill_attention", "decode_attention"}
+# In a CUDA graph the smallest product takes 2 to 13 µs. A table that never gets below this timed the host.
+_EAGER_MS = 0.04
+# These kernels are newer than some stacks, and were timed on versions that have no GEMMs of their own.
+# The all-reduce changes little between versions, and no model should lose a version for want of it.
+_FROM_ANY_VERSION = (
+    "kda",
+    "msa_",
+    "csa_",
+    "hca_",
+    "moe_a2a",
+    "trtllm_alltoall",
+    "deepep_",
+    "custom_allreduce",
+)
+# Whose rows replace faulty ones, the first choice first. FlashInfer's CUTLASS experts are TensorRT-LLM's.
+_LENDERS = ("trtllm", "vllm", "sglang")
+# The column that says over how many GPUs or nodes a collective was timed.
+SPANS = {
+    "custom_allreduce": "num_gpus", "nccl": "num_gpus", "trtllm_alltoall": "moe_ep_size",
+    "moe_a2a": "ep_size", "deepep_ll": "node_num", "deepep_normal": "node_num",
+}  # fmt: skip
+_OPEN_STACKS = 4  # each holds its tables and fits, which take 100 to 300 MB
+_FITTED_APART = ("head_dim", "window_size")
+_WEIGHT_COLUMNS = ("gemm_dtype", "moe_dtype", "gemm_type")
+_entries = cache(entries)  # stacks are kept too, and those of one GPU list the same folders
+
+
+class Source(NamedTuple):
+    """An estimator and its rows, what to take off each answer, and what a reader should know about it.
+
+    Where rows of another format stand in, `read_share` scales the part of their time that reads memory.
+    Rows with a `fault` are used only if there are no others. Sound rows name the table that each `replaces`.
+    """
+
+    fit: LazyFit
+    table: str
+    rows: pd.DataFrame
+    fused_ms: float = 0.0
+    stand_in: str = ""
+    read_share: float = 1.0
+    fault: str = ""
+    replaces: str = ""
+
+    @property
+    def estimator(self) -> Estimator:
+        """Fitted when it is first needed."""
+        return self.fit().estimator
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """The tables of one GPU, framework and version by family.
+
+    NCCL's newest on the same GPU is among them, and so is the framework's newest for a few recent kernels.
+    """
+
+    device: Device
+    framework: str
+    version: str
+    tables: Mapping[str, str]
+    replaces_faults: bool = True
+    _rows: dict[str, pd.DataFrame] = field(default_factory=dict, init=False, repr=False)
+    _sources: dict[Any, Source | None] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        """The start of its tables' names."""
+        return f"{self.device.name}/{self.framework}/{self.version}"
+
+    @cached_property
+    def as_measured(self) -> "Stack":
+        """The same tables, with no other rows in place of faulty ones."""
+        return replace(self, replaces_faults=False)
+
+    @cached_property
+    def across_nodes(self) -> "Stack":
+        """The framework's newest collectives that were timed on several nodes with this GPU's links."""
+        tables: dict[str, str] = {}
+        for entry in reversed(_with_same_links(data_folder(), self.device)):
+            timed_on = find_device(entry.gpu)
+            is_alike = timed_on and timed_on.linked_gpus == self.device.linked_gpus
+            is_wanted = entry.family in SPANS and entry.family not in tables
+            if is_alike and is_wanted and entry.framework == self.framework:
+                one_node = 1 if SPANS[entry.family] == "node_num" else self.device.node_gpus
+                if _widest(entry) > one_node:
+                    tables[entry.family] = entry.name
+        return Stack(self.device, self.framework, self.version, tables)
+
+    def rows(self, family: str) -> pd.DataFrame:
+        """The whole table of a family."""
+        if family not in self._rows:
+            self._rows[family] = cached_table(self.tables[family]).frame
+        return self._rows[family]
+
+    def lacks(self, family: str) -> bool:
+        """Whether no table times this kernel in the form that a server runs."""
+        if family == "mla_prefill_kernel" and family in self.tables:
+            return all(map(is_absorbed, self.rows(family).kernel_source.unique()))
+        return family not in self.tables
+
+    def source(self, family: str, shape: Mapping[str, Any], wanted: tuple[Rows, ...] = ()) -> Source | None:
+        """Just the `wanted` rows with this shape's labels. None if the stack did not time the kernel.
+
+        For a format that was not timed, the nearest stands in. Another missing label is refused.
+        """
+        only = {c: value for c, value in shape.items() if isinstance(value, str) or c in _FITTED_APART}
+        key = family, wanted, *only.items()
+        if key not in self._sources:
+            self._sources[key] = None if self.lacks(family) else self._fit(family, only, wanted)
+        return self._sources[key]
+
+    def _fit(self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...]) -> Source | None:
+        table = self.tables[family]
+        rows, notes = _wanted_rows(self.rows(family), wanted)
+        if rows.empty:
+            return None
+        chosen = [one.column for one in wanted if one.column in rows]
+        kept: dict[str, Any] = {}
+        for column, value in (only | {"window_size": only.get("window_size", 0)}).items():
+            present = rows[column].unique().tolist() if column in rows and column not in chosen else []
+            if same := alike(value, present) or (column == "window_size" and alike(0, present)):
+                rows = rows[rows[column].isin(same)]
+                kept[column] = same[0]
+            elif nearest := _nearest_format(family, column, value, present):
+                return self._borrow(family, only, wanted, column, nearest)
+            elif column == "kernel_source" and column not in chosen:
+                return None
+            elif present and column not in _FITTED_APART:  # other sizes can be transferred from
+                raise KernelscaleError(
+                    f"{table} has no {column}={value!r}, and no other stands in for it. "
+                    + choices(value, sorted(present))
+                )
+        if "model" in chosen:  # checkpoints of one architecture repeat each other's shapes
+            rows = rows[rows.model == rows.model.mode()[0]]
+        labelled = rows_like(self.rows(family)[list({*kept, *chosen})], kept)
+        kept |= {c: sorted(rows[c].unique()) for c in chosen if rows[c].nunique() < labelled[c].nunique()}
+        has_blocks = kept.get("gemm_dtype") == "fp8_block"
+        if has_blocks and (plain := self._plain_fp8()):
+            return plain
+        # The benchmark quantises a GEMM's input in kernels of its own. A server fuses them with others, but
+        # finds the scales of blocks inside its linear layer, as the benchmark does.
+        is_fused = family == "gemm" and not has_blocks
+        fused_ms = max(0, rows.latency.min() - self._floor_ms(WIDE)) if is_fused else 0
+        noted = " ".join(f"{table} {note}" for note in notes)
+        fault = find_fault(table, rows, self.rows(family))
+        if fault and self.replaces_faults and (sound := self._lent(family, only, wanted)):
+            why = f"The rows of {table} {fault}. The rows of {sound.table} stand in."
+            return sound._replace(stand_in=f"{why} {sound.stand_in}".strip(), replaces=table)
+        return Source(LazyFit(table, kept), table, rows, fused_ms, noted, fault=fault)
+
+    def _lent(self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...]) -> Source | None:
+        """The newest sound rows of the same kernel on this GPU, from any framework."""
+        found = [entry for entry in _entries(data_folder(), self.device.name) if entry.family == family]
+        for framework in _LENDERS:
+            for entry in (entry for entry in reversed(found) if entry.framework == framework):
+                lender = Stack(
+                    self.device, framework, entry.version, {family: entry.name}, replaces_faults=False
+                )
+                source = lender.source(family, only, wanted)
+                if source and not source.fault:
+                    return source
+        return None
+
+    def _plain_fp8(self) -> Source | None:
+        """The GEMMs without block scales, if those with them timed the host."""
+        floor_ms = self._floor_ms("fp8_block")
+        if floor_ms <= _EAGER_MS or math.isnan(self._floor_ms("fp8")):
+            return None
+        plain = self.source("gemm", {"gemm_dtype": "fp8"})
+        return plain and plain._replace(
+            fused_ms=0,
+            stand_in=f"No fp8_block product in {plain.table} takes under {1000 * floor_ms:.0f} µs, which "
+            "points to launch overhead that a server with CUDA graphs does not pay. The fp8 rows stand in.",
+        )
+
+    def _floor_ms(self, dtype: str) -> float:
+        """The fastest GEMM in a dtype; NaN if there is none."""
+        return float(rows_like(self._floors, {"gemm_dtype": dtype}).latency.min())
+
+    @cached_property
+    def _floors(self) -> pd.DataFrame:
+        return self.rows("gemm").groupby("gemm_dtype").latency.min().reset_index()
+
+    def _borrow(
+        self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...], column: str, nearest: str
+    ) -> Source | None:
+        why = f"{self.tables[family]} has no {only[column]} rows, so its {nearest} rows stand in."
+        share = precision(only[column]).stored_bytes / precision(nearest).stored_bytes
+        # A whole module also reads its cache, and a prompt's attention reads little of one.
+        if share < 1 and column != "gemm_type" and family != "prefill_attention":
+            why += " Their time is cut for the narrower format where memory limits it."
+        else:
+            share = 1
+        source = self.source(family, only | {column: nearest}, wanted)
+        return source and source._replace(stand_in=f"{why} {source.stand_in}".strip(), read_share=share)
+
+
+def _nearest_format(family: str, column: str, value: Any, present: list[Any]) -> str | None:
+    """The label whose rows stand in for a missing format of weights or of plain attention's cache."""
+    if column in _WEIGHT_COLUMNS:
+        return stand_in(str(value), present)
+    if column == "kv_cache_dtype" and family in ("prefill_attention", "decode_attention"):
+        return next(iter(alike(WIDE, present)), None)
+    return None
+
+
+def _wanted_rows(rows: pd.DataFrame, wanted: tuple[Rows, ...]) -> tuple[pd.DataFrame, list[str]]:
+    """The rows that match, and the notes on those wishes that none meets."""
+    notes = []
+    for column, pattern, otherwise in (one for one in wanted if one.column in rows):
+        matching = [value for value in rows[column].unique() if re.search(pattern, value)]
+        if matching or not otherwise:
+            rows = rows[rows[column].isin(matching)]
+        else:
+            notes.append(otherwise)
+    return rows, notes
+
+
+def list_stacks(gpu: str, framework: str, version: str | None = None) -> Iterator[Stack]:
+    """Those with tables of GEMMs and attention, newest first; only that of `version` if it is given."""
+    device, framework = _find_gpu(gpu), framework.lower()
+    families: dict[tuple[str, str], set[str]] = {}
+    for entry in _entries(data_folder(), device.name):
+        if version or not entry.is_stub:
+            families.setdefault((entry.framework, entry.version), set()).add(entry.family)
+    whole = [key for key, timed in families.items() if timed >= _NEEDED]
+    matching = [key[1] for key in reversed(whole) if key[0] == framework and version in (None, key[1])]
+    if not matching:
+        asked = f"{framework} {version or ''}".strip()
+        raise KernelscaleError(
+            f"The collection has no tables of both GEMMs and attention for {asked!r} on "
+            f"{device.name}, and stacks are never mixed. {choices(asked, map(' '.join, whole))}"
+        )
+    for found in matching:
+        yield _open(data_folder(), device, framework, found, has_stubs=bool(version))
+
+
+def open_stack(gpu: str, framework: str, version: str | None = None) -> Stack:
+    """The newest of `list_stacks`."""
+    return next(list_stacks(gpu, framework, version))
+
+
+def _find_gpu(gpu: str) -> Device:
+    folder, device = data_folder(), find_device(gpu.lower())
+    if device and _entries(folder, device.name):
+        return device
+    gpus = [path.name for path in sorted(folder.iterdir()) if find_device(path.name)]
+    raise KernelscaleError(f"The collection has no GPU {gpu.lower()!r}. {choices(gpu, gpus)}")
+
+
+@lru_cache(maxsize=_OPEN_STACKS)
+def _open(folder: Path, device: Device, framework: str, version: str, has_stubs: bool) -> Stack:
+    found = _entries(folder, device.name)
+    of_version = [entry for entry in found if (entry.framework, entry.version) == (framework, version)]
+    own = {entry.family: entry.name for entry in of_version if has_stubs or not entry.is_stub}
+    borrowed = {
+        entry.family: entry.name
+        for entry in found
+        if entry.family == "nccl"
+        or (entry.framework == framework and entry.family.startswith(_FROM_ANY_VERSION))
+    }
+    over_nvlink = {
+        entry.family: entry.name
+        for entry in _with_same_links(folder, device)
+        if (entry.framework, entry.family) == (framework, "trtllm_alltoall")
+    }
+    return Stack(device, framework, version, over_nvlink | borrowed | own)
+
+
+@cache
+def _widest(entry: Entry) -> int:
+    """The most GPUs, or nodes, that a table of collectives spans. Sibling GPUs ask about the same tables."""
+    return int(cached_table(entry.name).frame[SPANS[entry.family]].max())
+
+
+def _with_same_links(folder: Path, device: Device) -> list[Entry]:
+    """The tables of all GPUs with this one's generation of NVLink. Its own come last."""
+    others = [one for one in DEVICES if one != device and one.link_gb_per_s == device.link_gb_per_s]
+    return [entry for one in (*others, device) for entry in _entries(folder, one.name)]

@@ -1,0 +1,230 @@
+"""Time the calls of a step on one stack: from its tables, or else from the GPU's peak rates."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kernelscale._fit.support import BASES, Basis
+from kernelscale.cache import fit_together
+from kernelscale.devices import Device
+from kernelscale.estimator import Estimator, answer_arrays
+from kernelscale.kernels import Shape, find_family
+from kernelscale.kernels.all_to_all import NETWORK_SLOWDOWN
+from kernelscale.kernels.base import Array, Family, Number
+from kernelscale.serving.cost.network import between_nodes_ms
+from kernelscale.serving.cost.stack import SPANS, Source, Stack
+from kernelscale.serving.cost.wide_experts import wide_source
+from kernelscale.serving.model.layers.base import nccl
+from kernelscale.serving.model.precision import WIDE
+from kernelscale.serving.model.step import ELEMENTWISE, WIDE_EXPERTS, Call
+
+LAUNCH_MS = 0.002  # about the fastest kernel in any table
+ANALYTIC = "analytic"
+
+
+class Timed(NamedTuple):
+    """A call, and for each of several steps its latency, its basis and all its calls' time."""
+
+    call: Call
+    source: Source | None
+    latency_ms: Array
+    basis: Array
+    total_ms: Array
+
+
+def fit_ahead(stack: Stack, calls: list[Call]) -> None:
+    """Fit the tables of the calls within a node side by side, the largest first."""
+    near = [call for call in calls if np.any((call.calls != 0) & (call.gpus <= stack.device.node_gpus))]
+    sources = [source for call in near if (source := _source(stack, call))]
+    fit_together(source.fit for source in sorted(sources, key=lambda source: -len(source.rows)))
+
+
+def time_call(stack: Stack, call: Call, steps: int) -> Timed:
+    """Time one call in each of `steps` steps, over which its numbers broadcast."""
+    leaves_node = np.broadcast_to((call.gpus > stack.device.node_gpus) & (call.calls > 0), steps)
+    if not leaves_node.any():
+        return _bounded(stack, _time_on(stack, call, steps), steps)
+    near = _time_on(stack, call._replace(calls=np.where(leaves_node, 0, call.calls)), steps)
+    far = _time_across_nodes(stack, call._replace(calls=np.where(leaves_node, call.calls, 0)), steps)
+    return Timed(
+        far.call._replace(calls=call.calls),
+        far.source,
+        near.latency_ms + far.latency_ms,
+        np.where(leaves_node, far.basis, near.basis),
+        near.total_ms + far.total_ms,
+    )
+
+
+def _bounded(stack: Stack, timed: Timed, steps: int) -> Timed:
+    """The lower of a call's own time and that of its bound."""
+    call = timed.call
+    if not call.bound or not timed.source:
+        return timed
+    applies = np.broadcast_to((call.calls > 0) & (call.bound[0].calls > 0), steps)
+    parts = [
+        _time_on(stack, part._replace(calls=np.where(applies, part.calls, 0)), steps) for part in call.bound
+    ]
+    if parts[0].call.family != ELEMENTWISE and not parts[0].source:
+        return timed
+    bound_ms = np.sum([part.total_ms for part in parts], axis=0)
+    is_lower = applies & (bound_ms < timed.latency_ms)
+    if not is_lower.any():
+        return timed
+    latency_ms = np.where(is_lower, bound_ms, timed.latency_ms)
+    call = call._replace(stand_in=f"{call.stand_in} {call.bound[0].stand_in}".strip())
+    basis = np.where(is_lower, "transferred", timed.basis)
+    return Timed(call, timed.source, latency_ms, basis, latency_ms * call.calls)
+
+
+def _time_on(stack: Stack, call: Call, steps: int) -> Timed:
+    calls = np.broadcast_to(call.calls, steps)
+    made = calls != 0
+    latency_ms, basis = np.zeros(steps), np.full(steps, ANALYTIC, object)
+    if not made.any():
+        return Timed(call, None, latency_ms, basis, latency_ms)
+    shape = {c: v if isinstance(v, str) else np.broadcast_to(v, steps)[made] for c, v in call.shape.items()}
+    source = _source(stack, call)
+    if call.family in WIDE_EXPERTS:
+        call = call._replace(family="moe")
+    if source is None:
+        latency_ms[made] = analytic_ms(stack.device, call.family, shape)
+    else:
+        shape, places = _distinct(shape)
+        table_ms, table_basis = fastest(source.estimator, shape)
+        if source.read_share < 1:
+            table_ms = _narrowed_ms(table_ms, source, stack.device, call.family, shape)
+        latency_ms[made] = np.maximum(table_ms - source.fused_ms, LAUNCH_MS)[places]
+        basis[made] = "transferred" if source.stand_in or call.stand_in else table_basis[places]
+    return Timed(call, source, latency_ms, basis, latency_ms * calls)
+
+
+def _source(stack: Stack, call: Call) -> Source | None:
+    if call.family in WIDE_EXPERTS:
+        return wide_source(stack, call)
+    return stack.source(call.family, call.shape, call.rows)
+
+
+def _distinct(shape: dict[str, Any]) -> tuple[dict[str, Any], Array]:
+    """Each distinct one of many shapes, and the place of every given shape among them."""
+    places: Any = 0
+    for values in (values for values in shape.values() if not isinstance(values, str)):
+        codes, levels = pd.factorize(values)
+        places, _ = pd.factorize(places * len(levels) + codes)
+    _, first = np.unique(places, return_index=True)
+    return {c: v if isinstance(v, str) else v[first] for c, v in shape.items()}, places
+
+
+def _time_across_nodes(stack: Stack, call: Call, steps: int) -> Timed:
+    """A collective from rows of several nodes, or else from those of one node and what must leave it."""
+    device, span = stack.device, SPANS[call.family]
+    nodes = -(-call.gpus // device.node_gpus)
+    whole = call._replace(shape=call.shape | {"node_num": nodes}) if "node_num" in call.shape else call
+    # A rack's rows say nothing about the network between racks.
+    is_rack = device.linked_gpus > device.node_gpus
+    is_timed = np.logical_not(
+        is_rack & (call.gpus > device.linked_gpus) | stack.across_nodes.lacks(call.family)
+    )
+    timed = _time_on(stack.across_nodes, whole._replace(calls=np.where(is_timed, call.calls, 0)), steps)
+    calls = np.broadcast_to(np.where(is_timed, 0, call.calls), steps)
+    if not calls.any():
+        return timed
+
+    local = call._replace(
+        calls=calls, shape=call.shape | {span: 1 if span == "node_num" else device.node_gpus}
+    )
+    if call.family == "custom_allreduce":  # a framework's own kernel stays within its node
+        local = nccl(call.name, "all_reduce", calls > 0, call.shape["message_size"], device.node_gpus)
+    within = _time_on(stack, local, steps)
+    latency_ms = np.where(calls > 0, within.latency_ms + _crossing_ms(device, whole, nodes), timed.latency_ms)
+    why = (
+        f"No table times the {call.name} across nodes, so that of one node stands in, with the latency and "
+        "the peak rate of the link between nodes for what leaves it."
+    )
+    basis = np.where(calls > 0, ANALYTIC, timed.basis)
+    return Timed(call._replace(stand_in=why), within.source, latency_ms, basis, latency_ms * call.calls)
+
+
+def _crossing_ms(device: Device, call: Call, nodes: Number) -> Number:
+    """The part of a collective that runs between its `nodes`."""
+    family = find_family(call.family)
+    counts = family.counts(_as_shape(family, call.shape))
+    if "network_traffic" in counts:  # DeepEP knows its copies to other nodes, and its own tables go both ways
+        size_bytes = counts["network_traffic"] / NETWORK_SLOWDOWN
+        messages = 1 if "phase" in call.shape else 2
+    elif call.family == "trtllm_alltoall":
+        size_bytes, messages = counts["link_traffic"] * (nodes - 1) / nodes, 1
+    else:  # the GPUs of a node each carry their share of the buffer, up and down a tree of nodes
+        passes = 2 if call.shape["op_name"] == "all_reduce" else 1
+        size_bytes = passes * 2 * call.shape["message_size"] * (nodes - 1) / nodes / device.node_gpus
+        messages = passes * np.ceil(np.log2(nodes))
+    return between_nodes_ms(device, size_bytes, call.gpus, messages)
+
+
+def fastest(estimator: Estimator, shape: dict[str, Any]) -> tuple[Array, Array]:
+    """Latency and basis where a table has several kernels for a job, such as graphed and eager.
+
+    Of those measured nearest to a shape, a tuned server runs the fastest. For a model that none was measured
+    on, the one with the most rows breaks a tie, since the fastest of several guesses would be too low.
+    """
+    kernels = sorted(estimator.kernels, key=lambda kernel: -len(kernel.support.size))
+    answers = [answer_arrays(estimator, shape | dict(kernel.layout.labels)) for kernel in kernels]
+    latency_ms = np.array([answer.latency_ms for answer in answers])
+    basis = np.array([answer.basis for answer in answers])
+    rank = np.maximum(basis, Basis.INTERPOLATED)
+    distances = [answer.beyond + answer.apart for answer in answers]
+    octaves = np.where(rank > Basis.INTERPOLATED, np.round(distances, 3), 0)
+    best = np.lexsort([np.where(basis == Basis.TRANSFERRED, 0, latency_ms), octaves, rank], axis=0)[0]
+    rows = np.arange(len(best))
+    return latency_ms[best, rows], np.array(BASES, object)[basis[best, rows]]
+
+
+def _narrowed_ms(wide_ms: Array, source: Source, device: Device, family: str, shape: dict[str, Any]) -> Array:
+    """The time with narrower weights than were timed: fewer bytes, which no longer hide the arithmetic.
+
+    Against the INT4 and INT8 GEMMs of a100_sxm/trtllm, the median error is 12% and 10%.
+    """
+    kernel = max(source.estimator.kernels, key=lambda kernel: len(kernel.support.size))
+    timed = shape | dict(kernel.layout.labels)
+    memory_share = answer_arrays(source.estimator, timed).memory_share
+    saved_ms = wide_ms * memory_share * (1 - source.read_share)
+    kind = find_family(family)
+    s = _as_shape(kind, timed)
+    compute_ms = device.peak_ms(kind.work(s).flops, "FLOP", kind.dtype_of(s))
+    return np.asarray(np.minimum(wide_ms, wide_ms - saved_ms + compute_ms))
+
+
+def analytic_ms(device: Device, family: str, shape: dict[str, Any]) -> Number:
+    """A launch, plus the longer of moving the bytes and doing the arithmetic at peak rates: a lower bound.
+
+    >>> from kernelscale.devices import find_device
+    >>> float(analytic_ms(find_device("h200_sxm"), "elementwise", {"kernels": 500, "bytes": 4.8e9}))
+    2.0
+    """
+    if family == ELEMENTWISE:
+        compute_ms = device.peak_ms(shape.get("flops", 0), "FLOP")
+        return shape["kernels"] * LAUNCH_MS + np.maximum(device.peak_ms(shape["bytes"], "byte"), compute_ms)
+    kind = find_family(family)
+    return LAUNCH_MS + kind.ideal_ms(_as_shape(kind, shape), device)
+
+
+def _as_shape(kind: Family, shape: dict[str, Any]) -> Shape:
+    numbers = {column: 1.0 * value for column, value in shape.items() if not isinstance(value, str)}
+    return Shape(**dict.fromkeys(kind.labels, WIDE) | dict(kind.settings) | shape | numbers)
+
+
+def one_step(timed: list[Timed], step: int) -> list[Timed]:
+    """The calls that one of many steps makes, with single numbers in place of arrays."""
+
+    def single(value: Any) -> Any:
+        return value[step] if np.ndim(value) else value
+
+    return [
+        Timed(
+            call._replace(calls=single(call.calls), shape={c: single(v) for c, v in call.shape.items()}),
+            source,
+            *map(single, numbers),
+        )
+        for call, source, *numbers in timed
+        if numbers[-1][step]
+    ]

@@ -1,0 +1,154 @@
+"""A model: its layers, and what follows from them."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from kernelscale.serving.model.layers import MLP, DraftInput, Head, Layer, MoE
+from kernelscale.serving.model.precision import Dtypes
+from kernelscale.serving.model.step import Split
+
+
+class Vision(NamedTuple):
+    """The transformer that encodes a multimodal checkpoint's images.
+
+    Attributes:
+        listed_blocks: Its `num_hidden_layers`, which SGLang reads. It is 0 if the config says `depth`.
+    """
+
+    blocks: int
+    hidden: int
+    mlp_width: int
+    listed_blocks: int
+
+    @property
+    def parameters(self) -> int:
+        """The weights of its attention and MLPs."""
+        return self.blocks * self.hidden * (4 * self.hidden + 2 * self.mlp_width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """What a `config.json` says about the work in a model. `read_model` makes one.
+
+    Attributes:
+        all_layers: In order, each with its own sizes. A transformer block is two layers: one that mixes
+            tokens, and one MLP or MoE. The last holds the embedding and the output head.
+        max_tokens: The longest request that the config allows, with any RoPE scaling that it declares.
+        precision: The format of each matrix and of the KV cache. `dtype` is that of the dense matrices, and
+            `is_mixed` says that the large matrices have more than one.
+        config_json: The config that it was read from, which a calibration saves.
+
+    >>> import kernelscale as ks
+    >>> mixtral = ks.read_model({
+    ...     "model_type": "mixtral", "num_hidden_layers": 32, "hidden_size": 4096, "vocab_size": 32000,
+    ...     "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8,
+    ...     "num_local_experts": 8, "num_experts_per_tok": 2,
+    ... })
+    >>> round(mixtral.parameters / 1e9, 1), round(mixtral.active_parameters / 1e9, 1)
+    (46.7, 12.9)
+    >>> mixtral.kinds, mixtral.all_layers[0].kv_heads
+    ({'attention': 32, 'MoE': 32}, 8)
+    """
+
+    name: str
+    model_type: str
+    max_tokens: int
+    all_layers: tuple[Layer, ...] = field(repr=False)
+    precision: Dtypes = field(repr=False)
+    vision: Vision | None = field(default=None, repr=False)
+    notes: tuple[str, ...] = ()
+    config_json: str = field(default="", repr=False, compare=False)
+
+    @property
+    def hidden(self) -> int:
+        """The width of the residual stream."""
+        return self.all_layers[-1].hidden
+
+    @property
+    def vocabulary(self) -> int:
+        """The tokens that it knows."""
+        return next(layer.vocabulary for layer in reversed(self.all_layers) if isinstance(layer, Head))
+
+    @property
+    def dtype(self) -> str:
+        """The checkpoint's format for its dense matrices."""
+        return self.precision.dense
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the checkpoint's large matrices have more than one format."""
+        return len(self.weights_by_dtype(self.precision)) > 1
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether any layer is a mixture of experts."""
+        return "MoE" in self.kinds
+
+    @cached_property
+    def layer_groups(self) -> list[tuple[int, Layer]]:
+        """Each distinct layer with its count. The last holds the embedding and the output head."""
+        return [(count, layer) for layer, count in Counter(self.all_layers).items()]
+
+    def groups(self, dtypes: Dtypes) -> list[tuple[int, Layer]]:
+        """`layer_groups`, cut further so that the layers of a group also agree in precision."""
+        matrices = {layer: layer.matrices(Split()) for _, layer in self.layer_groups}
+        counts = Counter(
+            (layer, tuple(layer.dtype(one, dtypes) for one in matrices[layer])) for layer in self.all_layers
+        )
+        return [(count, layer) for (layer, _), count in counts.items()]
+
+    @cached_property
+    def drafter(self) -> list[Layer]:
+        """The layers that MTP and EAGLE add to draft a token. They share the model's output head.
+
+        They are one more block like the model's last, with attention even where most layers are recurrent.
+        """
+        body = self.all_layers[:-1]
+        attention = [layer for layer in body if layer.token_bytes(Split(), self.precision)]
+        mixers = attention or [layer for layer in body if not isinstance(layer, MLP | MoE)]
+        feedforward = [layer for layer in body if isinstance(layer, MLP | MoE)]
+        return [DraftInput(hidden=self.hidden), *mixers[-1:], *feedforward[-1:]]
+
+    def weights_by_dtype(self, dtypes: Dtypes) -> Counter[str]:
+        """The weights in each precision, apart from the embedding, the output head and routers."""
+        weights: Counter[str] = Counter()
+        for count, layer in self.groups(dtypes):
+            for one in layer.matrices(Split()):
+                if one.role in ("dense", "experts"):
+                    weights[layer.dtype(one, dtypes)] += count * one.weights
+        return weights
+
+    @property
+    def kinds(self) -> dict[str, int]:
+        """How many layers it has of each kind, such as "windowed attention"."""
+        return dict(Counter(layer.kind for layer in self.all_layers[:-1]))
+
+    @property
+    def parameters(self) -> int:
+        """The weights of all matrices. Norms, biases and layers for speculative decoding are left out."""
+        return sum(
+            count * one.weights for count, layer in self.layer_groups for one in layer.matrices(Split())
+        )
+
+    @property
+    def active_parameters(self) -> int:
+        """`parameters`, less the experts that a token does not choose."""
+        idle = sum(count * layer.idle_weights for count, layer in self.layer_groups if isinstance(layer, MoE))
+        return self.parameters - idle
+
+    def objection(self, split: Split) -> str:
+        """Why this model cannot be split so, with the way out; empty if it can."""
+        tp, ep, dp = split
+        if not self.has_experts and ep > 1:
+            return f"ep={ep} cannot run: {self.name} has no experts. Use ep=1."
+        if not self.has_experts and dp > 1:
+            return f"dp={dp} would make separate copies of {self.name}, which has no experts. Use dp=1."
+        if split.gpus % ep:
+            return f"ep={ep} does not divide the {split.gpus} GPUs of tp={tp} × dp={dp}. Use an ep that does."
+        divisions = [one for _, layer in self.layer_groups for one in layer.divisions(split)]
+        for name, parts, total, what in divisions:
+            if total % parts:
+                return f"{name}={parts} does not divide the {total} {what} of {self.name}. Use one that does."
+        return ""

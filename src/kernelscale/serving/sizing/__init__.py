@@ -1,0 +1,1 @@
+"""The search for the cheapest deployments that meet two latency targets."""
