@@ -1,18 +1,27 @@
-"""Keep the tests, doctests included, out of the user's cache of fits. One run shares one cache."""
+"""Give the tests, doctests included, a cache of fits of their own, which lasts while the fitting code does."""
 
 import os
-import tempfile
+import shutil
 
 import pytest
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Point the cache at a fresh folder, which parallel workers and subprocesses inherit."""
-    if not hasattr(config, "workerinput"):
-        folder = tempfile.TemporaryDirectory(prefix="kernelscale-tests-")
-        config.add_cleanup(folder.cleanup)
-        os.environ["KERNELSCALE_CACHE"] = folder.name
-        os.environ["MPLBACKEND"] = "Agg"
+    """Point the cache into `.pytest_cache`. Parallel workers and subprocesses inherit it."""
+    if hasattr(config, "workerinput"):
+        return
+    import numpy as np
+    import pandas as pd
+    import scipy
+
+    from kernelscale.cache import code_version
+
+    name = "-".join([code_version()[:16], np.__version__, pd.__version__, scipy.__version__])
+    folder = config.cache.mkdir("fits") / name
+    for outdated in set(folder.parent.iterdir()) - {folder}:
+        shutil.rmtree(outdated)
+    os.environ["KERNELSCALE_CACHE"] = str(folder)
+    os.environ["MPLBACKEND"] = "Agg"
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +34,11 @@ def collection() -> None:
     if os.environ.get("KERNELSCALE_REQUIRE_COLLECTION"):
         pytest.fail("KERNELSCALE_REQUIRE_COLLECTION is set, but the upstream collection is not installed.")
     pytest.skip("needs the upstream collection")
+
+
+@pytest.fixture(scope="session")
+def catalogue(collection: None) -> object:  # noqa: ARG001
+    """The list of all tables, which takes a while to make."""
+    from kernelscale.tables import catalogue
+
+    return catalogue()

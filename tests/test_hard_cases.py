@@ -30,7 +30,7 @@ def test_a_sweep_past_the_measured_batches_is_smooth_and_labelled():
 
 
 def test_attention_keeps_growing_towards_quadratic():
-    model = ks.fit(ks.load("prefill_attention").query("isl <= 4096"))
+    model = ks.cached_fit(ks.load("prefill_attention").query("isl <= 4096"))
     found = [model.estimate(**QWEN_ATTENTION, batch_size=1, isl=4096 * 2**step) for step in range(6)]
     exponents = np.diff(np.log2([one.latency_ms for one in found]))
     assert found[2].basis == "extrapolated"
@@ -40,7 +40,7 @@ def test_attention_keeps_growing_towards_quadratic():
 
 
 def test_moe_extrapolates_to_four_times_the_tokens():
-    found = ks.fit(ks.load("moe").query("num_tokens <= 16384")).estimate(**QWEN_MOE, num_tokens=65536)
+    found = ks.cached_fit(ks.load("moe").query("num_tokens <= 16384")).estimate(**QWEN_MOE, num_tokens=65536)
     assert found.basis == "extrapolated"
     assert found.latency_ms == pytest.approx(11.74, rel=0.08)
     assert found.low_ms < 11.74 < found.high_ms
@@ -48,7 +48,7 @@ def test_moe_extrapolates_to_four_times_the_tokens():
 
 def test_below_the_data_there_is_a_plausible_floor_with_a_wide_interval():
     table = ks.load("mla_bmm")
-    model, smallest = ks.fit(table.query("num_tokens >= 256")), table.query("num_tokens == 1")
+    model, smallest = ks.cached_fit(table.query("num_tokens >= 256")), table.query("num_tokens == 1")
     below, inside = model.predict(smallest, warn=False), model.predict(smallest.assign(num_tokens=1000))
     assert set(below.basis) == {"extrapolated"}
     assert (below.latency_ms / smallest.latency).between(0.4, 2.5).all()
@@ -59,7 +59,7 @@ def test_below_the_data_there_is_a_plausible_floor_with_a_wide_interval():
 def test_a_table_of_one_batch_size_is_scaled_by_the_work():
     table = ks.load("prefill_attention").query("attn_dtype == kv_cache_dtype == 'float16'")
     asked = table.query("batch_size == 32 and isl >= 1024")
-    found = ks.fit(table.query("batch_size == 1")).predict(asked, warn=False)
+    found = ks.cached_fit(table.query("batch_size == 1")).predict(asked, warn=False)
     assert set(found.basis) == {"extrapolated"}
     assert (found.latency_ms / asked.latency).between(0.5, 2).all()
     assert asked.latency.between(found.low_ms, found.high_ms).mean() >= 0.65

@@ -97,7 +97,7 @@ def fitted(name):
 
 @cache
 def fitted_small(name):
-    return ks.fit(small_table_of(name)) if name in SMALL_PARTS else fitted(name)
+    return ks.cached_fit(small_table_of(name)) if name in SMALL_PARTS else fitted(name)
 
 
 def test_every_family_has_a_table_here():
@@ -200,7 +200,7 @@ def test_saving_and_loading_changes_nothing(name, tmp_path):
 
 def test_the_order_of_rows_does_not_matter(name):
     shapes = anywhere(name, 300, table_of=small_table_of)
-    shuffled = ks.fit(small_table_of(name).sample(frac=1, random_state=0))
+    shuffled = ks.cached_fit(small_table_of(name).sample(frac=1, random_state=0))
     found = shuffled.predict(shapes[::-1], warn=False)[::-1]
     pd.testing.assert_frame_equal(found, fitted_small(name).predict(shapes, warn=False), rtol=1e-6)
     assert shuffled.checksum == fitted_small(name).checksum
@@ -221,7 +221,9 @@ def test_one_outlier_does_not_bend_its_neighbours(name, factor):
     spoilt = table.assign(latency=table.latency.where(table.index != row, table.latency * factor))
     others = table.drop(index=row)
     # What the true row told is lost either way, so an estimate is bent if it is far from both honest fits.
-    with_it, without = (ks.fit(rows, calibrate=False).predict(others).latency_ms for rows in (spoilt, others))
+    with_it, without = (
+        ks.cached_fit(rows, calibrate=False).predict(others).latency_ms for rows in (spoilt, others)
+    )
     unspoilt = fitted_small(name).predict(others).latency_ms
     moved = np.minimum(abs(with_it / without - 1), abs(with_it / unspoilt - 1))
     if name in misses and 0.05 < moved.max() < 0.12:
@@ -232,7 +234,7 @@ def test_one_outlier_does_not_bend_its_neighbours(name, factor):
 @cache
 def on_unknown_device(name):
     table = small_table_of(name).assign(device="Acme X1", latency=lambda rows: 20 * rows.latency)
-    return ks.fit(table, calibrate=False), table
+    return ks.cached_fit(table, calibrate=False), table
 
 
 def median_errors(model, table):

@@ -89,8 +89,8 @@ def test_bad_arguments_are_refused_by_name(shapes, options, message):
 def test_every_family_can_be_planned_and_extended(family, request):
     name = family
     if family not in BUNDLED:
-        request.getfixturevalue("collection")
-        name = ks.catalogue().query("family == @family").sort_values("rows").name.iloc[0]
+        catalogue = request.getfixturevalue("catalogue")
+        name = catalogue.query("family == @family").sort_values("rows").name.iloc[0]
     measured = ks.load(name).head(150)
     offered = candidates(measured, family=family)
     chosen = ks.plan(offered, 10_000, measured=measured, family=family)

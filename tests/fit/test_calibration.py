@@ -17,9 +17,15 @@ LIMITS = {
 }
 
 
+def predict_from_cache(train, shapes):
+    """The package's own method, whose fits the next run of the tests can use again."""
+    model = ks.cached_fit(train)
+    return model.predict(shapes.filter(model.family.columns), warn=False)
+
+
 @pytest.fixture(scope="module")
 def card():
-    return pd.concat({name: ks.score(name) for name in LIMITS})
+    return pd.concat({name: ks.score(name, method=predict_from_cache) for name in LIMITS})
 
 
 def test_ninety_percent_intervals_cover_about_that(card):

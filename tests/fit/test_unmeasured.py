@@ -22,7 +22,7 @@ def coverage(table, kept):
     fitted = table.query(kept)
     hidden = table.drop(index=fitted.index)
     hidden = hidden[hidden.kernel_source.isin(fitted.kernel_source)]
-    answers = ks.fit(fitted).predict(hidden, warn=False)
+    answers = ks.cached_fit(fitted).predict(hidden, warn=False)
     return hidden.latency.between(answers.low_ms, answers.high_ms).mean()
 
 
@@ -82,5 +82,5 @@ def test_a_solver_that_does_not_converge_says_so(monkeypatch):
 
 @pytest.mark.usefixtures("collection")
 def test_the_solver_converges_on_a_large_kernel_with_little_noise():
-    model = ks.fit("h200_sxm/vllm/0.24.0/gemm", gemm_dtype="fp8", calibrate=False)
+    model = ks.cached_fit("h200_sxm/vllm/0.24.0/gemm", gemm_dtype="fp8", calibrate=False)
     assert not any("converge" in note for note in model.notes)
