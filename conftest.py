@@ -1,4 +1,4 @@
-"""Give the tests, doctests included, a cache of fits of their own, which lasts while the fitting code does."""
+"""Give the tests and doctests their own cache of fits, which lasts while the fitting code is unchanged."""
 
 import os
 import shutil

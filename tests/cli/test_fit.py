@@ -23,7 +23,8 @@ def test_each_format_holds_the_summary(cli):
     assert [kernel["formula"] for kernel in document["kernels"]] == summary.kernels.formula.tolist()
 
 
-def test_only_the_first_fit_says_that_it_is_fitting(cli, rows):
+def test_only_the_first_fit_says_that_it_is_fitting(cli, rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELSCALE_CACHE", str(tmp_path / "cache"))
     rows.assign(version="first fit").to_csv("mine.csv", index=False)
     first, second = cli("fit mine.csv"), cli("fit mine.csv")
     assert (first[2], second[2]) == (f"Fitting {len(rows)} mla_bmm shapes...\n", "")

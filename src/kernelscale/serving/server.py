@@ -90,7 +90,9 @@ class Deployment(Options):
     """
 
     tp: int = option(count(), "Tensor parallelism: the GPUs that each layer is sliced over.", default=1)
-    ep: int = option(count(), "Expert parallelism: groups of whole experts. It divides tp × dp.", default=1)
+    ep: int = option(
+        count(), "Expert parallelism: groups of whole experts. It divides the worker's GPUs.", default=1
+    )
     dp: int = option(
         count(), "Attention data parallelism: groups of tp GPUs, which share the experts.", default=1
     )

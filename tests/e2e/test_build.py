@@ -11,7 +11,9 @@ from build_book import build_book, refresh_notebooks
 from kernelscale.errors import KernelscaleError
 
 CHECKOUT = Path(__file__).parents[2]
-SAMPLE = Path(__file__).with_name("sample.py")
+SAMPLE = CHECKOUT / "tests/publish/sample.py"
+
+pytestmark = pytest.mark.e2e
 
 
 def ignore(_):

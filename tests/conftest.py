@@ -3,4 +3,4 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "book/_ext"))
+sys.path.append(str(Path(__file__).parents[1] / "book/_ext"))
