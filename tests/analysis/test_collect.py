@@ -50,7 +50,7 @@ def test_a_fractional_setting_is_still_a_label_when_the_file_is_read_again(seed,
 def test_a_sweep_gives_a_file_whose_fit_knows_the_other_shapes(capsys):
     sweep = ks.collect(kernel := Kernel(), GRID, budget=50)
     assert len(set(kernel.calls)) == len(kernel.calls) == 50
-    assert list(Path().iterdir()) == [SWEEP]
+    assert list(Path().glob("sweep*")) == [SWEEP]
     pd.testing.assert_frame_equal(sweep, ks.load(SWEEP, family="generic"))
     for table, family in ((sweep, None), (SWEEP, "generic")):
         estimate = ks.fit(table, family=family, calibrate=False).estimate(tokens=3000, hidden=5000)
@@ -174,7 +174,7 @@ def test_shapes_near_failed_ones_are_tried_less():
 def test_a_function_that_never_works_is_reported_early_and_leaves_nothing(budget):
     with pytest.raises(ks.KernelscaleError, match=rf"first {min(budget, 10)} shapes.*TypeError.*'hidden'"):
         ks.collect(lambda tokens: tokens, GRID, budget)
-    assert list(Path().iterdir()) == []
+    assert list(Path().glob("sweep*")) == []
 
 
 @pytest.mark.filterwarnings("ignore:1 of 40 shapes failed")
@@ -231,3 +231,30 @@ def test_bad_arguments_are_refused_before_anything_is_timed(options, message):
     with pytest.raises(ks.KernelscaleError, match=message):
         ks.collect(**{"measure": kernel, "shapes": GRID} | options)
     assert (kernel.calls, list(Path().iterdir())) == ([], [])
+
+
+@pytest.mark.parametrize(("name", "values"), [("chunk_ms", [10, 20, 40]), ("duration_s", [1, 5, 30])])
+def test_a_size_may_have_a_unit_of_time(name, values):
+    grid = {"tokens": [2**n for n in range(12)], name: values}
+    sweep = ks.collect(lambda **shape: 0.01 + 1e-5 * math.prod(shape.values()), grid, progress=False)
+    assert len(sweep) == len(ks.plan(grid, family="generic")) == 36
+    estimate = ks.fit(SWEEP, family="generic", calibrate=False).estimate(tokens=1000, **{name: 25})
+    assert estimate.latency_ms == pytest.approx(0.26, rel=0.02)
+
+
+def test_a_second_process_is_turned_away_and_the_first_goes_on():
+    second = (
+        "import kernelscale as ks; ks.collect(lambda tokens, hidden: 1.0, {'tokens': [1, 2], 'hidden': 8})"
+    )
+    kernel, refusals = Kernel(), []
+
+    def measure(**shape):
+        if len(kernel.calls) == 3:
+            refusals.append(
+                subprocess.run([sys.executable, "-c", second], capture_output=True, text=True, check=False)
+            )
+        return kernel(**shape)
+
+    assert len(ks.collect(measure, GRID, budget=12, progress=False).drop_duplicates()) == 12
+    assert "KernelscaleError: Another process is collecting into sweep.csv" in refusals[0].stderr
+    assert len(ks.collect(kernel, GRID, budget=13, progress=False)) == 13

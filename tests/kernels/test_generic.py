@@ -20,6 +20,7 @@ from kernelscale.devices import find_device
 from kernelscale.kernels import find_family, generic_family, register
 from kernelscale.measurements import work
 from kernelscale.publish.laws import law_markdown
+from kernelscale.tables import read_shapes
 
 PINNED = Path(__file__).parents[1] / "fixtures/released/generic_1"
 SHAPE = {"tokens": 300, "hidden": 3000, "dtype": "bf16"}
@@ -300,3 +301,10 @@ def test_of_too_many_sizes_those_that_matter_are_named(columns):
     with pytest.raises(ks.KernelscaleError, match="least useful are 'c0', 'c1'") as refusal:
         generic_family(table)
     assert f"keep={sizes}" in str(refusal.value)
+
+
+def test_a_doubtful_mark_in_a_file_of_shapes_is_refused(model, tmp_path):
+    (path := tmp_path / "shapes.csv").write_text("dtype;tokens;hidden\nbf16;1.000;1024\nbf16;8.000;2048\n")
+    for use in (lambda: model.predict(read_shapes(path)), lambda: ks.plan(path, 1, family="generic")):
+        with pytest.raises(ks.KernelscaleError, match=r"tokens is '1\.000'.* thousands separator"):
+            use()

@@ -214,6 +214,21 @@ def test_what_the_gemm_law_would_count_wrongly_is_generic(change):
     assert read_table(profile({}, {"m": 16} | change)).family.name == "generic"
 
 
+def test_a_grouped_gemm_gets_its_sizes_from_its_list_of_groups(saved):
+    empty = {"OperationKind": "grouped_gemm", "m": None, "n": None, "k": None}
+    listed = ["'[8x64x32][8x64x32]'", "'[8x64x32][16x64x32][96x64x32]'", "'[128x64x32]'"]
+    rows = profile(*[empty] * 3)
+    rows.insert(rows.columns.get_loc("beta"), "problem-sizes", listed)
+    table = read_table(saved(csv(rows)))
+    assert table.family.name == "generic"
+    assert table.frame.drop(columns=["kernel_source", "latency"]).to_dict("list") == {
+        "m": [8, 40, 128], "n": [64] * 3, "k": [32] * 3, "num_groups": [2, 3, 1], "largest_m": [8, 96, 128],
+    }  # fmt: skip
+    assert set(table.frame.kernel_source) == {"tile_128x128_tn"}
+    with pytest.raises(ks.KernelscaleError, match="line 2: problem-sizes is 'x', which lists no group"):
+        ks.load(saved(csv(rows.assign(**{"problem-sizes": "x"}))))
+
+
 def vidur(shapes, **medians):
     factors = {"min": 0.5, "max": 4, "mean": 2, "median": 1, "std": 0.1}
     times = {
@@ -261,9 +276,50 @@ def test_vidurs_bytes_become_elements_of_the_whole_buffer(collective, elements, 
     table = read_table(saved(content))
     assert table.family.name == family
     assert table.frame.to_dict("records")[0] == {
-        "devices_per_node": 4, "op_name": collective, "latency": 0.03,
+        "devices_per_node": 4, "num_nodes": 1, "op_name": collective, "latency": 0.03,
         "nccl_dtype": "half", "message_size": elements, "num_gpus": 4,
     }  # fmt: skip
     frame = pd.read_csv(io.StringIO(content))
     for source in (frame, saved(frame.rename(columns=str.title).to_csv(index=False, sep=";", decimal=","))):
         assert_frame_equal(ks.load(source), table.frame)
+
+
+def test_a_size_that_only_the_prefills_sweep_is_kept():
+    prefills = [
+        (chunk, cached, 1) for chunk in range(64, 1025, 32) for cached in range(0, 1025 - chunk, chunk)
+    ]
+    decodes = [(0, cached, batch) for cached in range(32, 1024, 32) for batch in range(1, 129)]
+    shapes = pd.DataFrame(prefills + decodes, columns=["prefill_chunk_size", "kv_cache_size", "batch_size"])
+    chunk, cached, batch = (shapes[name] for name in shapes)
+    medians = {
+        "attn_prefill": 0.01 + 4e-8 * chunk * (cached + chunk / 2),
+        "attn_decode": 0.01 + 5e-6 * batch * cached,
+    }
+    assert set(read_table(vidur(shapes, **medians)).family.sizes) == set(shapes)
+
+
+def test_collectives_within_a_node_and_across_nodes_get_a_law_each(saved):
+    sizes = [2**power for power in range(11, 27)]
+    shapes = pd.DataFrame({"size": sizes * 2, "num_workers": 8, "devices_per_node": [8] * 16 + [4] * 16})
+    wide = vidur(shapes, all_reduce=(0.02 + 5e-9 * shapes["size"]) * (8 / shapes.devices_per_node) ** 3)
+    parts = [saved(csv(wide[:16]), "one.csv"), saved(csv(wide[16:]), "two.csv")]
+    for source in (wide, parts, ks.load(wide)):
+        model = ks.fit(source, calibrate=False)
+        near, far = (
+            model.estimate(kernel_source=name, message_size=2**20) for name in ("one_node", "4_per_node")
+        )
+        assert (near.latency_ms, far.latency_ms) == pytest.approx((0.0305, 0.244), rel=0.03)
+    logs = ks.load(saved(LOG + ranks(16) + HEADER + ROWS))
+    assert logs.kernel_source.tolist() == ["one_node"] * 2 + ["8_per_node"] * 2
+
+
+@pytest.mark.parametrize("name", ["Triton (TFLOPS)", "Triton"])
+def test_a_rate_from_a_triton_benchmark_is_not_offered_as_the_time(name):
+    size = pd.Series(range(256, 4097, 128), dtype=float)
+    latency_ms = 0.008 + 2 * size**3 / 6e11
+    sizes = pd.DataFrame(dict.fromkeys("MNK", size))
+    with pytest.raises(ks.KernelscaleError, match="can only be a rate") as refusal:
+        ks.load(sizes.assign(**{name: 2e-9 * size**3 / latency_ms}))
+    assert "--column" not in str(refusal.value)
+    with pytest.raises(ks.KernelscaleError, match="--column Triton=latency_ms"):
+        ks.load(sizes.assign(Triton=latency_ms))

@@ -82,7 +82,7 @@ def _folds(kernel: KernelRows, share: float) -> Iterator[Fold]:
         yield rows, lot == phase
 
     smallest = max(size.min(), 1)
-    depth = min(8, (size.max() / smallest) ** (1 / 3))
+    depth = np.clip((size.max() / smallest) ** (1 / 3), 1, 8)
     yield rows, size > size.max() / depth
     yield rows, size > size.max() / depth ** (2 / 3)
     yield rows, size < smallest * depth

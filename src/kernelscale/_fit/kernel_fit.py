@@ -77,7 +77,7 @@ class KernelRows:
         if like and like.powers:
             return fit_products(like.powers, self.counts, self.latency_ms)
         if self.layout.family.is_generic:
-            return search_law(self.counts, self.latency_ms)
+            return search_law(self.counts, self.latency_ms, self.layout.family.may_be_zero)
         return fit_law(self.layout.family.terms, self.counts, self.latency_ms, self.layout.peaks_ms(device))
 
     def residuals(self, law: Law) -> Residuals:

@@ -5,7 +5,7 @@ takes the one with the least cross-validated error. After each step, every earli
 dropped, since the first is often a compromise between two true ones.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import combinations
@@ -30,8 +30,10 @@ KNEE_MARGIN = 1.1
 ERROR_FLOOR = 0.001  # no timer is more exact, so a law gains nothing below it
 
 
-def search_law(sizes: Mapping[str, Array], latency_ms: Array) -> Law:
+def search_law(sizes: Mapping[str, Array], latency_ms: Array, may_be_zero: Collection[str] = ()) -> Law:
     """Choose products of the `sizes`, the first of which is the swept one, and fit their coefficients.
+
+    No product divides by a size that `may_be_zero`, even if it is never 0 in these rows.
 
     >>> tokens, hidden = np.repeat(2.0 ** np.arange(14), 4), np.tile([512.0, 1024, 4096, 8192], 14)
     >>> law = search_law({"tokens": tokens, "hidden": hidden}, 0.003 + 9e-10 * tokens * hidden)
@@ -41,7 +43,7 @@ def search_law(sizes: Mapping[str, Array], latency_ms: Array) -> Law:
     rows = sample_rows(len(latency_ms), SEARCH_ROWS)
     names = [name for name, values in sizes.items() if np.ptp(values) > 0]
     values = np.array([sizes[name][rows] for name in names]).reshape(len(names), len(rows))
-    powers = _candidates(tuple(bool(sizes[name].min() > 0) for name in names))
+    powers = _candidates(tuple(name not in may_be_zero for name in names))
     swept = next(iter(sizes.values()))[rows]
     search = partial(_Search, values, latency_ms[rows], swept)
     chosen, error = search(powers).run()

@@ -157,7 +157,7 @@ def _leave_out_sums(numbers: pd.DataFrame, roles: Roles) -> None:
             continue
         scale = shapes[name].to_numpy() + 1
         design = np.column_stack([shapes[some].prod(axis=1) / scale for some in subsets])
-        design /= np.linalg.norm(design, axis=0)
+        design /= np.maximum(np.linalg.norm(design, axis=0), 1e-300)  # sizes may never be above 0 together
         target = shapes[name] / scale
         weights, *_ = np.linalg.lstsq(design, target)
         if np.abs(design @ weights - target).max() < 1e-9:
@@ -235,7 +235,8 @@ def _leave_out_dependent(numbers: pd.DataFrame, kernel: Array, evidence: Evidenc
         others = [other for other in numbers.columns if other != name]
         shapes = numbers.assign(latency=kernel).drop_duplicates()  # no size has that name
         without = shapes.drop(columns=name)
-        if not others or without.duplicated().mean() > 0.05:
+        # One kernel that sweeps it is enough to keep it, however few of the table's rows it has.
+        if not others or without.duplicated().groupby(shapes.latency).mean().max() > 0.05:
             continue
         longest = curve_lengths(shapes)[numbers.columns].max()
         if curve_lengths(without)[others].max() >= 2 * longest and evidence.is_spare(name, numbers):

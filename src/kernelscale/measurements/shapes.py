@@ -11,6 +11,7 @@ from kernelscale.checks import as_number, is_whole, whole_range
 from kernelscale.errors import KernelscaleError
 from kernelscale.kernels.base import Array, Family, Number, Shape
 from kernelscale.labels import UNSPECIFIED
+from kernelscale.tables.cells import DOUBTFUL_MARK, doubtful_mark
 
 Rows: TypeAlias = "pd.Index[Any] | None"  # the labels of many shapes, or None for one
 
@@ -23,6 +24,8 @@ def as_numbers(values: "pd.Series[Any]") -> Number:
         return values.to_numpy(float, na_value=np.nan)
     numbers = np.empty(len(values))
     for position, (row, value) in enumerate(values.items()):
+        if doubtful_mark(value):  # the reader left it as text, because its file could mean either
+            raise KernelscaleError(f"Row {row}: {values.name} is {value!r}, {DOUBTFUL_MARK}")
         try:
             numbers[position] = as_number(str(values.name), value)
         except KernelscaleError as error:

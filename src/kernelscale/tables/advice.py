@@ -2,13 +2,16 @@
 
 import shlex
 
+import numpy as np
 import pandas as pd
 
 from kernelscale.tables.cells import is_number, to_number
-from kernelscale.tables.times import likely_times, unit_of
+from kernelscale.tables.sheet import quoted
+from kernelscale.tables.times import is_rate_name, likely_times, unit_of
 
 # No kernel is faster than a microsecond or so, and a sweep's fastest is seldom a thousand times slower.
 _FASTEST_BELOW = {"s": 5e-4, "ms": 0.5, "us": 500, "ns": float("inf")}
+_SHAPES_FOR_A_TREND = 6
 
 
 def advice(frame: pd.DataFrame, device: str | None) -> str:
@@ -28,10 +31,17 @@ def _time_advice(frame: pd.DataFrame) -> str:
     """
     values = {name: _positive_numbers(frame[name]) for name in frame.columns}
     numeric = [name for name in values if values[name]]
-    likely = likely_times(numeric) or [
-        name for name in numeric if not all(value.is_integer() for value in values[name])
-    ]
+    sizes = [name for name in numeric if all(value.is_integer() for value in values[name])]
+    measured = [name for name in numeric if name not in sizes]
+    rates = [name for name in measured if is_rate_name(name) or _levels_off(frame[name], frame[sizes])]
+    likely = likely_times(numeric) or [name for name in measured if name not in rates]
     units = "latency_ms, latency_us, latency_ns or latency_s"
+    if not likely and rates:
+        return (
+            f"No column looks like a time: {', '.join(map(quoted, rates))} can only be a rate, such as "
+            "TFLOP/s. Record the milliseconds too, or add a column latency_ms that divides each shape's work "
+            "by its rate."
+        )
     if not likely:
         return f"Name the time with --column NAME=latency_ms, or with columns= of ks.load. Use {units}."
     lines = ["The time could be:"]
@@ -44,6 +54,21 @@ def _time_advice(frame: pd.DataFrame) -> str:
         renames.append({name: f"latency_{unit}"})
     lines.append(f"The new name is {units}. In Python, pass on ks.load(table, columns={renames[0]}).")
     return "\n".join(lines)
+
+
+def _levels_off(column: pd.Series, sizes: pd.DataFrame) -> bool:
+    """A time is level for small shapes and then grows with the work. A rate grows, and then levels off.
+
+    Triton's reports name a column after its kernel, whichever of the two it holds.
+    """
+    numbers = pd.concat([column, sizes], axis="columns").astype(str).map(to_number).astype(float)
+    logs = np.log(numbers[(numbers > 0).all(axis="columns")].to_numpy())
+    work = logs[:, 1:].sum(axis=1)
+    if len(np.unique(work)) < _SHAPES_FOR_A_TREND:
+        return False
+    is_large = work > np.median(np.unique(work))
+    small_slope, large_slope = (np.polyfit(work[half], logs[half, 0], 1)[0] for half in (~is_large, is_large))
+    return bool(small_slope > 0.2 and large_slope < min(0.3, small_slope / 2))
 
 
 def _positive_numbers(column: pd.Series) -> list[float]:

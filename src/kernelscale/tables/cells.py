@@ -11,6 +11,10 @@ import pandas as pd
 
 from kernelscale.tables.names import Names
 
+DOUBTFUL_MARK = (
+    "and the file does not show whether that mark is a decimal mark or a thousands separator. "
+    "Write such numbers as 1234 or as 1.2340."
+)
 _MISSING = re.compile(r"(?i)|-+|[–—]|n/?a|-?nan|<na>|null|none|#(n/a|div/0!|value!|ref!|num!|null!|name\?)")
 _PLAIN = re.compile(r"(?ai)\d+(\.\d{4,})?|[+-]?inf(inity)?")  # nearly every cell, and never in doubt
 _DOUBTFUL = re.compile(r"(?a)[+-]?[1-9]\d{0,2}[.,]\d{3}")

@@ -14,7 +14,7 @@ from pandas.api.types import infer_dtype
 
 from kernelscale.checks import is_whole
 from kernelscale.kernels import Family
-from kernelscale.tables.cells import decimal_marks, doubtful_mark, to_number, unguarded
+from kernelscale.tables.cells import DOUBTFUL_MARK, decimal_marks, doubtful_mark, to_number, unguarded
 from kernelscale.tables.names import LATENCY_EXPONENTS
 from kernelscale.tables.sheet import Sheet, quoted
 
@@ -86,8 +86,7 @@ def _settle_doubt(sheet: Sheet, name: str, doubts: NDArray[np.str_], marks: set[
             reading = "a thousands separator, as the file's other numbers imply"
             _note_reading(sheet, name, is_doubtful & (doubts != max(marks)), reading)
     elif marks or "," in doubts or sheet.separator == ";":
-        cause = "and the file does not show whether that mark is a decimal mark or a thousands separator."
-        sheet.refuse(name, is_doubtful, f"{cause} Write such numbers as 1234 or as 1.2340.")
+        sheet.refuse(name, is_doubtful, DOUBTFUL_MARK)
     elif sheet.separator != ",":  # where the comma is the decimal mark, it does not separate fields
         _note_reading(sheet, name, is_doubtful, "a decimal point. If it separates thousands, remove it")
 

@@ -20,6 +20,7 @@ from kernelscale.tables.renaming import Columns, change_columns, check_changes, 
 from kernelscale.tables.sheet import Sheet, quoted
 from kernelscale.tables.sources import Source, Table, parts, read_cells
 from kernelscale.tables.tools import convert_tool_table
+from kernelscale.tables.tools.collectives import name_placements
 
 
 def load(
@@ -167,6 +168,8 @@ def _typed_table(sheets: list[Sheet], named: Family | None) -> Table:
             )
     _copy_aliases(sheets, family)
     frame = _join(sheets, [family])
+    if family.name == "nccl":
+        name_placements(frame)
     # A copied or joined label must not make the frame another family's when it is read again.
     if recorded or (family.matches and not family.matches(frame)):
         frame.attrs["family"] = family.key

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import pairwise
 
 _UNITS = {
     **dict.fromkeys(("ms", "msec", "msecs", "millis", "millisecond", "milliseconds"), "ms"),
@@ -14,6 +15,7 @@ _TIME_WORDS = {"time", "times", "timing", "latency", "lat", "duration", "dur", "
 _CENTRES = {"avg", "average", "mean", "median", "p50"}
 _PLAIN_WORDS = {*_TIME_WORDS, *_CENTRES, "kernel", "gpu", "cuda", "exec", "execution", "run", "in", "t"}
 _SPREADS = {"std", "stdev", "stddev", "sd", "var", "variance", "err", "error", "stderr", "ci", "iqr", "mad"}
+_RATE = re.compile(r"[kmgtp]?flops?|[gt]ops|[kmgt]i?bps|(alg|bus)?bw|bandwidth|throughput|speedup")
 
 
 def unit_of(name: object) -> str | None:
@@ -41,7 +43,7 @@ def is_time_name(name: object) -> bool:
     >>> [is_time_name(name) for name in ("triton_ms", "avg_duration", "time_steps", "gpu")]
     [True, True, False, False]
     """
-    return unit_of(name) is not None or (_is_plain(name) and not _TIME_WORDS.isdisjoint(_words(name)))
+    return unit_of(name) is not None or (is_plain(name) and not _TIME_WORDS.isdisjoint(_words(name)))
 
 
 def time_column(names: Iterable[str]) -> str | None:
@@ -51,7 +53,7 @@ def time_column(names: Iterable[str]) -> str | None:
     ('ms', None)
     """
     named = [name for name in likely_times(names) if is_time_name(name)]
-    candidates = [name for name in named if unit_of(name) and _is_plain(name)] or named
+    candidates = [name for name in named if unit_of(name) and is_plain(name)] or named
     return candidates[0] if len(candidates) == 1 and unit_of(candidates[0]) else None
 
 
@@ -64,10 +66,26 @@ def likely_times(names: Iterable[str]) -> list[str]:
     ]
 
 
+def is_plain(name: object) -> bool:
+    """Whether a name says no more than how a time was taken, and in which unit.
+
+    >>> is_plain("mean_time_ms"), is_plain("chunk_ms")
+    (True, False)
+    """
+    return set(_words(name)) <= {*_PLAIN_WORDS, *_UNITS, "/"}
+
+
+def is_rate_name(name: object) -> bool:
+    """Whether a name speaks of work done in a unit of time.
+
+    >>> [is_rate_name(name) for name in ("Triton (TFLOPS)", "GB/s", "tokens_per_sec", "time/s", "cost")]
+    [True, True, True, False, False]
+    """
+    words = _words(name)
+    is_per_time = any(word in ("per", "/") and after in _UNITS for word, after in pairwise(words))
+    return unit_of(name) is None and (is_per_time or any(map(_RATE.fullmatch, words)))
+
+
 def _words(name: object) -> list[str]:
     text = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", unicodedata.normalize("NFKC", str(name)))
     return re.findall(r"[^\W_]+|/", text.casefold())
-
-
-def _is_plain(name: object) -> bool:
-    return set(_words(name)) <= {*_PLAIN_WORDS, *_UNITS, "/"}

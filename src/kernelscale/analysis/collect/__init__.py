@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kernelscale.analysis.collect.sweep_file import UNDER_WAY, SweepFile
+from kernelscale.analysis.collect.sweep_file import UNDER_WAY, SweepFile, locked
 from kernelscale.analysis.plan import choose_shapes
-from kernelscale.analysis.plan.offered import Shapes, read_offered
+from kernelscale.analysis.plan.offered import Shapes, measured_times, read_offered
 from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.estimator.fitting import MIN_ROWS, fit_measurements
@@ -23,8 +23,7 @@ from kernelscale.measurements import Measurements, stack_of
 from kernelscale.measurements.carried import RESULT_COLUMNS
 from kernelscale.measurements.shapes import shape_columns
 from kernelscale.tables import read_table
-from kernelscale.tables.names import LATENCY_EXPONENTS, Names
-from kernelscale.tables.times import time_column
+from kernelscale.tables.names import Names
 
 SMALLEST_ROUND, GROWTH = 24, 1.5
 ROWS_FOR_A_VERDICT = 12  # a round that scored fewer cannot meet the target
@@ -59,6 +58,7 @@ def collect(
         shapes: The candidates, as for `plan`: a dict of lists, a DataFrame or a path.
         budget: How many rows the file should have, with failed shapes and those of earlier runs.
         path: The CSV file. One with other columns, or with a shape that is no candidate, is refused.
+            So is one that another process is collecting into, which holds the lock ".NAME.lock".
         family: The kernel family. By default it is the one with these columns, or else "generic".
         target_error: Stop after a round whose mean held-out error is at most this, such as 0.05 for 5%.
         seed: Another seed gives another plan, about as good.
@@ -84,33 +84,16 @@ def collect(
     if target_error is not None and not (isinstance(target_error, Real) and 0 < target_error < 1):
         raise KernelscaleError(f"target_error={target_error!r} is not between 0 and 1. For 5%, use 0.05.")
     arguments, candidates = _read_candidates(shapes, family)
-    run = _Run(measure, SweepFile(path, arguments), candidates, min(budget, len(arguments)), progress)
-    file = run.file
-    run.tell(
-        f"Timing up to {run.budget:,} of {len(arguments):,} {candidates.family.name} shapes"
-        + (f"; {file.path.name} has {len(file.latencies_ms):,} already." if file.latencies_ms else ".")
-    )
-    if file.cut_line:
-        run.tell(f"Its half-written last line was moved to {file.log.name}.")
-
-    rounds, is_met = [], False
-    for start, end in _rounds(run.budget):
-        run.time_round(start, end, seed)
-        score, is_telling = run.score(start, end)
-        if score:
-            rounds.append(score)
-            is_met = is_telling and score["mean_error"] <= (target_error or -1)
-        error = f"; held-out error {score['mean_error']:.1%} on the last {score['scored']:,}" if score else ""
-        run.tell(run.status(end) + error + (", within the target." if is_met else "."))
-        if is_met:
-            break
-    run.check_failures(at_end=True)
+    with locked(path):
+        file = SweepFile(path, arguments)
+        run = _Run(measure, file, candidates, min(budget, len(arguments)), progress)
+        rounds, is_met = run.time_rounds(target_error, seed)
+        table = read_table(file.path, family=candidates.family).frame
 
     if failed := sum(map(math.isnan, file.latencies_ms.values())):
         warn(f"{failed:,} of {len(file.latencies_ms):,} shapes failed. The reasons are in {file.log.name}.")
     if target_error and not is_met:
         warn(f"No round met target_error={target_error:g}. Raise the budget, and run again to go on.")
-    table = read_table(file.path, family=candidates.family).frame
     table.attrs["rounds"] = rounds
     return table
 
@@ -126,6 +109,30 @@ class _Run:
     progress: bool
     last_failure: str = ""
     told_at_s: float = field(default_factory=time.monotonic)
+
+    def time_rounds(self, target_error: float | None, seed: int) -> tuple[list[dict[str, float]], bool]:
+        """Spend the budget. Returns the scores of the rounds, and whether one met the target."""
+        file = self.file
+        self.tell(
+            f"Timing up to {self.budget:,} of {len(file.shapes):,} {self.candidates.family.name} shapes"
+            + (f"; {file.path.name} has {len(file.latencies_ms):,} already." if file.latencies_ms else ".")
+        )
+        if file.cut_line:
+            self.tell(f"Its half-written last line was moved to {file.log.name}.")
+        rounds, is_met = [], False
+        for start, end in _rounds(self.budget):
+            self.time_round(start, end, seed)
+            score, is_telling = self.score(start, end)
+            status = self.status(end)
+            if score:
+                rounds.append(score)
+                is_met = is_telling and score["mean_error"] <= (target_error or -1)
+                status += f"; held-out error {score['mean_error']:.1%} on the last {score['scored']:,}"
+            self.tell(status + (", within the target." if is_met else "."))
+            if is_met:
+                break
+        self.check_failures(at_end=True)
+        return rounds, is_met
 
     def time_round(self, start: int, end: int, seed: int) -> None:
         """Bring the file to `end` rows, by the plan that its first `start` rows give."""
@@ -240,8 +247,8 @@ def _read_candidates(shapes: Shapes, family: str | None) -> tuple[pd.DataFrame, 
     if unnamed := [name for name in given if not isinstance(name, str)]:
         raise KernelscaleError(f"The column {unnamed[0]!r} cannot be a keyword. Give every column a name.")
     spelt = Names().spelt
-    results = [name for name in given if spelt(name) in (*LATENCY_EXPONENTS, *RESULT_COLUMNS)]
-    given = given.drop(columns=[*results, time_column(given.columns)], errors="ignore").reset_index(drop=True)
+    results = [name for name in given if spelt(name) in RESULT_COLUMNS]
+    given = given.drop(columns=[*results, *measured_times(given)]).reset_index(drop=True)
     columns = set(map(spelt, given))
     if not any(columns >= set(known.dimensions) for known in FAMILIES.values()):
         family = family or given.attrs.get("family") or GENERIC

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from filelock import FileLock, Timeout
 
 from kernelscale.errors import KernelscaleError
 from kernelscale.files import PathLike, check_output, read_bytes
@@ -22,6 +23,27 @@ from kernelscale.tables.sources import LIMITS
 
 LATENCY, REASON = "latency_ms", "reason"
 UNDER_WAY = "the process ended while this shape was being timed"
+
+
+@contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Keep other processes from a sweep's file. The system frees the lock when its process ends."""
+    table = check_output(path).resolve()
+    if table.exists() and not table.is_file():
+        raise KernelscaleError(f"Cannot write {os.fspath(path)}: it is a stream. Give a file name.")
+    try:
+        held = FileLock(table.with_name(f".{table.name}.lock")).acquire(timeout=0)
+    except Timeout:
+        raise KernelscaleError(
+            f"Another process is collecting into {os.fspath(path)}. Wait for it to end, or give each "
+            "process its own path and load the files as a list."
+        ) from None
+    except OSError as error:
+        raise KernelscaleError(
+            f"Cannot write {os.fspath(path)}: {error.strerror}. Choose another path."
+        ) from None
+    with held:
+        yield
 
 
 class SweepFile:
@@ -36,8 +58,6 @@ class SweepFile:
 
     def __init__(self, path: PathLike, shapes: pd.DataFrame) -> None:
         self.path = check_output(path)
-        if self.path.exists() and not self.path.is_file():
-            raise KernelscaleError(f"Cannot write {os.fspath(path)}: it is a stream. Give a file name.")
         self.log = check_output(f"{self.path}.failures")
         self.shapes = shapes
         self.latencies_ms: dict[int, float] = {}

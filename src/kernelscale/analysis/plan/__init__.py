@@ -7,7 +7,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from kernelscale.analysis.plan.herding import herd
-from kernelscale.analysis.plan.offered import Shapes, read_offered
+from kernelscale.analysis.plan.offered import Shapes, measured_times, read_offered
 from kernelscale.checks import check_whole
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.kernels import Family, generic_family, recognise
@@ -16,9 +16,7 @@ from kernelscale.labels import UNSPECIFIED, as_label, find_label
 from kernelscale.measurements import Measurements, read_measurements
 from kernelscale.measurements.shapes import shape_columns
 from kernelscale.tables import Source, read_shapes
-from kernelscale.tables.names import LATENCY_EXPONENTS
 from kernelscale.tables.own_family import is_address, resolve_family
-from kernelscale.tables.times import time_column
 
 POOL, POOL_PER_PICK = 20_000, 4  # of more candidates than both of these allow, a sample is weighed
 
@@ -56,8 +54,7 @@ def plan(
     if family and is_address(family):
         family = resolve_family(family).name
     given = read_offered(shapes, family)
-    times = [*LATENCY_EXPONENTS, time_column(given.columns)]
-    typed = read_shapes(given.drop(columns=times, errors="ignore"))
+    typed = read_shapes(given.drop(columns=measured_times(given)))
     known = None
     if measured is not None and not (isinstance(measured, pd.DataFrame) and len(measured) == 0):
         known = read_measurements(measured, family)

@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_list_like
 
+from kernelscale.checks import is_whole
 from kernelscale.errors import KernelscaleError
 from kernelscale.tables import Source, load, read_shapes
 from kernelscale.tables.collection import is_name
+from kernelscale.tables.names import LATENCY_EXPONENTS, Names
+from kernelscale.tables.times import is_plain, time_column
 
 Shapes = Source | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -31,6 +34,28 @@ def read_offered(shapes: Shapes, family: str | None = None) -> pd.DataFrame:
     if isinstance(shapes, list | tuple) and shapes and all(isinstance(one, Mapping) for one in shapes):
         return pd.DataFrame(list(source))
     return load(source, family=family) if is_name(source) else read_shapes(source)
+
+
+def measured_times(shapes: pd.DataFrame) -> list[str]:
+    """The columns of some candidates that hold an earlier measurement, and are no part of a shape.
+
+    A size may have a unit of time too. Its values recur, or else are whole and its name says what it is.
+
+    >>> measured_times(pd.DataFrame({"n": [1, 2, 4, 8], "triton_ms": [0.11, 0.12, 0.2, 0.4]}))
+    ['triton_ms']
+    >>> measured_times(pd.DataFrame({"n": [1, 1, 2, 2], "duration_s": [10, 30, 10, 30]}))
+    []
+    """
+    spelt = Names().spelt
+    if latencies := [name for name in shapes if spelt(name) in LATENCY_EXPONENTS]:
+        return list(map(str, latencies))
+    name = time_column(shapes.columns)
+    if name is None or shapes.drop(columns=name).astype(str).nunique().sum() < shapes.shape[1]:
+        return []  # nothing else varies
+    values = pd.to_numeric(shapes[name], errors="coerce")
+    recurs = values.duplicated(keep=False).all()
+    is_named_size = is_whole(values, 0).all() and not is_plain(name)
+    return [] if recurs or is_named_size else [name]
 
 
 def _grid(values: Mapping[str, Any]) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pandas as pd
 
 from kernelscale.dtypes import known_precision, precision
@@ -13,7 +14,8 @@ from kernelscale.tables.sheet import Sheet
 
 _MARKS = ("problem", "provider", "operation", "disposition", "status", "bytes", "runtime")
 _DENSE_KINDS = {"gemm", "block_scaled_gemm", "blockwise_gemm"}
-_SIZE = re.compile(r"[mnkhwcrsgdt]|(stride|dilation)_[dhw]|batch_count|num_groups")
+_SIZE = re.compile(r"[mnkhwcrsgdt]|(stride|dilation)_[dhw]|batch_count|num_groups|largest_[mnk]")
+_GROUP = re.compile(r"\[(\d{1,12})x(\d{1,12})x(\d{1,12})\]")
 _DTYPES = {
     "f16": "float16", "bf16": "bfloat16", "f32": "float32", "tf32": "float32_tf32", "s8": "int8",
     "f8": "fp8", "fe4m3": "fp8_e4m3", "fe5m2": "fp8_e5m2", "f4": "fp4", "fe2m1": "fp4_e2m1",
@@ -47,12 +49,18 @@ def convert(sheet: Sheet) -> None:
     arguments = columns[columns.index(own["status"]) + 1 : columns.index(own["bytes"])]
     has_failed = _drop_untimed(sheet, own)
     frame = sheet.frame
+    if "problemsizes" in own:
+        groups = _group_sizes(sheet, own["problemsizes"])
+        frame = frame.assign(**groups)
+        lists = [own[key] for key in ("problemsizes", "problemsizesfile") if key in own]
+        arguments = [name for name in dict.fromkeys([*groups, *arguments]) if name not in lists]
     sizes = [name for name in arguments if _is_size(frame[name])]
     settings = [own["provider"], *(name for name in arguments if name not in sizes)]
 
     table = frame[tags].assign(kernel_source=_kernels(frame, own["operation"], [*tags, *sizes], settings))
     kinds = set(_texts(frame[own["operationkind"]]).str.lower()) if "operationkind" in own else set()
-    is_gemm = kinds <= _DENSE_KINDS and sizes == ["m", "n", "k"] and {"a", "b"} <= own.keys()
+    is_dense = kinds <= _DENSE_KINDS and "problemsizes" not in own
+    is_gemm = is_dense and sizes == ["m", "n", "k"] and {"a", "b"} <= own.keys()
     if is_gemm:
         table["gemm_dtype"] = list(map(_dtype, _texts(frame[own["a"]]), _texts(frame[own["b"]])))
     sheet.frame = table.assign(**frame[sizes], latency=frame[own["runtime"]].mask(has_failed))
@@ -71,6 +79,23 @@ def _is_size(column: pd.Series) -> bool:
     is_tensor = any(":" in text for text in texts)
     is_idle = texts == {""} or set(map(to_number, texts)) == {1}
     return bool(_SIZE.fullmatch(name)) and not is_tensor and (name in ("m", "n", "k") or not is_idle)
+
+
+def _group_sizes(sheet: Sheet, name: str) -> pd.DataFrame:
+    """A grouped GEMM lists its groups, as in '[8x64x32][16x64x32]', and leaves m, n and k empty.
+
+    Each of those becomes the mean over the groups, with the largest beside it where the groups differ.
+    """
+    groups = _texts(sheet.frame[name]).map(_GROUP.findall)
+    sheet.refuse(name, groups.map(len) == 0, "which lists no group such as [8x64x32]. Delete the row.")
+    problems = [np.array(listed, dtype=np.int64) for listed in groups]
+    means = np.array([np.ceil(problem.mean(axis=0)) for problem in problems], dtype=np.int64)
+    largest = np.array([problem.max(axis=0) for problem in problems])
+    sizes = pd.DataFrame(means, groups.index, ["m", "n", "k"]).assign(num_groups=groups.map(len))
+    for position, size in enumerate("mnk"):
+        if (largest[:, position] != means[:, position]).any():
+            sizes[f"largest_{size}"] = largest[:, position]
+    return sizes
 
 
 def _drop_untimed(sheet: Sheet, own: dict[str, str]) -> pd.Series:

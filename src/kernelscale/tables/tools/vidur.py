@@ -75,4 +75,7 @@ def _convert_collectives(sheet: Sheet) -> None:
     used = ["size", "num_workers", "rank", "collective", "max_devices_per_node"]
     sheet.frame = frame.drop(columns=used, errors="ignore")
     sheet.frame = sheet.frame.assign(nccl_dtype="half", message_size=elements, num_gpus=workers)
+    if "devices_per_node" in frame:
+        per_node = np.fmax(read_numbers(sheet, "devices_per_node", marks), 1)
+        sheet.frame["num_nodes"] = np.fmax(np.ceil(workers / per_node), 1).astype(np.int64)
     mark_family(sheet.frame)
