@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import joblib
 import pandas as pd
 import pytest
 
@@ -62,13 +61,15 @@ def test_options_are_part_of_the_key(table):
     assert not ks.cached_fit(table, correction=False).kernels[0].layers
 
 
-@pytest.mark.parametrize("module", ["kernels/moe.py", "_fit/law_fit.py", "fitting.py", "saving.py"])
+@pytest.mark.parametrize(
+    "module", ["kernels/moe.py", "_fit/law_fit.py", "estimator/fitting.py", "estimator/saving.py"]
+)
 def test_changed_code_does_not_reuse_a_fit(module, table, fits, tmp_path, monkeypatch):
     copy = shutil.copytree(
         Path(cache.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
     )
     monkeypatch.setattr(cache, "__file__", str(copy / "cache.py"))
-    monkeypatch.setattr(cache, "code_version", cache.code_version.__wrapped__)
+    monkeypatch.setattr(cache, "_hash_of_files", cache._hash_of_files.__wrapped__)
     as_a_new_process(table)
     as_a_new_process(table)
     assert len(fits) == 1
@@ -130,25 +131,6 @@ def test_every_warning_comes_again_with_a_cached_fit(table, fits, tmp_path):
     assert warnings_of(ks.cached_fit, "b.csv") == [text.replace("a.csv", "b.csv") for text in first]
     assert len(fits) == 1
     assert warnings_of(ks.fit, "a.csv") == first
-
-
-@pytest.mark.parametrize("backend", ["threading", "loky"])
-@pytest.mark.usefixtures("folder")
-def test_fits_made_together_are_those_made_alone(backend, table):
-    tables = [table, table.assign(latency=2 * table.latency)]
-    lazy = [cache.LazyFit(rows, {}) for rows in tables]
-    with joblib.parallel_config(backend):
-        cache.fit_together(lazy)
-    together = [fit.result.estimator.estimate(**SHAPE).latency_ms for fit in lazy]
-    assert together == [ks.fit(rows, calibrate=False).estimate(**SHAPE).latency_ms for rows in tables]
-
-
-def test_each_missing_fit_is_made_once_and_a_cached_one_is_left(table, fits):
-    ks.cached_fit(table, calibrate=False)
-    cached, *missing = (cache.LazyFit(table.iloc[start:], {}) for start in range(3))
-    cache.fit_together([cached, *missing, *missing])
-    assert len(fits) == 1 + len(missing)
-    assert cached.result is None
 
 
 def test_a_named_table_is_read_again_only_when_it_changes(table, tmp_path, monkeypatch):

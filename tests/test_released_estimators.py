@@ -110,7 +110,7 @@ def test_the_shapes_reach_every_basis(pinned):
     assert set(pinned.basis) == {"measured", "interpolated", "extrapolated", "transferred"}
 
 
-def nudged_formulas(family, shape):
+def nudged_formulas(family, shape, terms):
     """The family's formulas, each time with one count, one coordinate or the load made 1% larger."""
     counts, coordinates, load = family.counts, family.coordinates, family.load
 
@@ -120,19 +120,31 @@ def nudged_formulas(family, shape):
     def nudge_coordinate(axis):
         return lambda s: tuple(x * NUDGE if i == axis else x for i, x in enumerate(coordinates(s)))
 
-    for term in family.terms:
-        yield f"count {term.name}", "counts", nudge_count(term.name)
+    for term in terms:
+        yield f"count {term}", "counts", nudge_count(term)
     for axis in range(len(coordinates(shape))):
         yield f"coordinate {axis}", "coordinates", nudge_coordinate(axis)
     yield "load", "load", lambda s: load(s) * NUDGE
+    if padded_size := family.padded_size:
+        yield "padded size", "padded_size", lambda s: padded_size(s) * NUDGE
+
+
+def pinned_terms(name):
+    return set(pd.read_csv(FOLDER / f"{name}.coefficients.csv").term)
+
+
+def test_every_term_is_pinned():
+    for family in {PINS[name].family for name in WHOLE_FAMILIES}:
+        pinned = set().union(*(pinned_terms(name) for name in WHOLE_FAMILIES if PINS[name].family == family))
+        assert pinned >= {term.name for term in FAMILIES[family].terms}
 
 
 @pytest.mark.parametrize("name", WHOLE_FAMILIES)
-def test_a_change_to_any_formula_moves_the_answers(path, shapes, pinned, monkeypatch):
+def test_a_change_to_any_formula_moves_the_answers(name, path, shapes, pinned, monkeypatch):
     family = ks.Estimator.load(path).family
     shape = Shape(**shapes.to_dict("records")[0])
     unnoticed = []
-    for change, attribute, formula in list(nudged_formulas(family, shape)):
+    for change, attribute, formula in list(nudged_formulas(family, shape, pinned_terms(name))):
         with monkeypatch.context() as patch:
             patch.setitem(vars(family), attribute, formula)  # a family is frozen
             estimates = ks.Estimator.load(path).predict(shapes, warn=False)

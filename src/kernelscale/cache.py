@@ -1,10 +1,10 @@
 """Keep fits between calls and between processes, keyed by the table's content and the package's code."""
 
 import hashlib
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from platformdirs import user_cache_path
 
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.estimator import Estimate, Estimator
+from kernelscale.files import replacing
 from kernelscale.kernels import GENERIC, Family
 from kernelscale.labels import refuse_reading_options
 from kernelscale.measurements import check_measurements
@@ -32,27 +33,6 @@ class CachedFit(NamedTuple):
 
     estimator: Estimator
     warnings: tuple[str, ...]
-
-
-@dataclass(eq=False)
-class LazyFit:
-    """A fit without intervals of the rows that `only` selects, made when it is first called."""
-
-    table: Source
-    only: dict[str, Any]
-    family: str | None = None
-    result: CachedFit | None = None
-
-    def __call__(self) -> CachedFit:
-        """The fit, as `find_fit` gives it."""
-        if self.result is None:
-            self.result = find_fit(self.table, family=self.family, calibrate=False, **self.only)
-        return self.result
-
-    @property
-    def is_cached(self) -> bool:
-        """Whether calling it needs no fitting."""
-        return bool(self.result) or _path(*_key(self.table, self.family, True, False, self.only)).exists()
 
 
 _recent: dict[tuple[str, ...], CachedFit] = {}
@@ -125,20 +105,32 @@ def find_fit(
     return cached
 
 
-def fit_together(fits: Iterable[LazyFit]) -> None:
-    """Make the missing fits side by side: in threads, or on the backend of `joblib.parallel_config`."""
-    missing = [fit for fit in dict.fromkeys(fits) if not fit.is_cached]
-    if len(missing) < 2:
-        return
-    from joblib import Parallel, delayed
+def remembered_fit(key: str, fit: Callable[[], Estimator]) -> Estimator:
+    """An estimator from the cache, or else fitted and put there. The `key` names its rows and options."""
+    path = _path(key, "")
+    with suppress(KernelscaleError):  # absent or damaged: fit again, and replace it
+        return Estimator.load(path)
+    estimator = fit()
+    warn(*_store(estimator, path, reader_warns=False))
+    return estimator
 
-    from kernelscale.estimator.fitting import THREAD_POOLS
 
-    # The limit holds for the whole process, so the first fit to end must not lift it for the others.
-    with THREAD_POOLS.limit(limits=1):
-        results = Parallel(n_jobs=-1, prefer="threads", batch_size=1)(delayed(fit)() for fit in missing)
-    for fit, result in zip(missing, results, strict=True):
-        fit.result = result
+def is_remembered(key: str) -> bool:
+    """Whether `remembered_fit` would find its estimator."""
+    return _path(key, "").exists()
+
+
+def remembered(key: str, compute: Callable[[], Any]) -> Any:
+    """A plain value that takes a while to work out, kept as JSON until any of the package's code changes."""
+    path = _path(key, _hash_of_files("**/*.py"))
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    text = json.dumps(compute())
+    with suppress(OSError, KernelscaleError):  # the fits that go with it warn of such a folder
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
+    return json.loads(text)
 
 
 def cached_table(table: Source, family: str | None = None) -> Table:
@@ -157,10 +149,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("kernelscale")).expanduser()
 
 
-@cache
 def code_version() -> str:
     """A hash of the source on which a fit depends."""
-    files = [file for pattern in _FITTING_CODE for file in sorted(Path(__file__).parent.glob(pattern))]
+    return _hash_of_files(*_FITTING_CODE)
+
+
+@cache
+def _hash_of_files(*patterns: str) -> str:
+    files = [file for pattern in patterns for file in sorted(Path(__file__).parent.glob(pattern))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -9,6 +9,22 @@ from kernelscale.dtypes import precision
 RATE_UNITS = {"byte": ("TB/s", 1e-9), "FLOP": ("TFLOP/s", 1e-9), "link byte": ("GB/s", 1e-6)}
 
 
+class Chip(NamedTuple):
+    """What sets the steps in a kernel's time: the streaming multiprocessors (SMs), and the L2 cache in MiB.
+
+    A 0 stands for an unknown figure. A law then leaves out the terms that need it.
+
+    >>> find_device("h200_sxm").chip
+    Chip(multiprocessors=132, l2_mib=60)
+    """
+
+    multiprocessors: int = 0
+    l2_mib: int = 0
+
+
+UNKNOWN_CHIP = Chip()
+
+
 class Device(NamedTuple):
     """One GPU's peaks.
 
@@ -23,6 +39,7 @@ class Device(NamedTuple):
         float_bits: The narrowest floating-point arithmetic that it has.
         node_gpus: The GPUs in a node.
         linked_gpus: Those that the fast link joins: of a node, or of a whole rack.
+        chip: Its multiprocessors and L2 cache, where they are known.
 
     >>> h200 = find_device("h200_sxm")
     >>> round(h200.tflops_16bit / h200.memory_tb_per_s)  # FLOPs for each byte, at the roofline's knee
@@ -41,6 +58,7 @@ class Device(NamedTuple):
     float_bits: int = 16
     node_gpus: int = 8
     linked_gpus: int = 8
+    chip: Chip = UNKNOWN_CHIP
 
     @property
     def total_gib(self) -> float:
@@ -74,7 +92,7 @@ class Device(NamedTuple):
 # A GPU without a narrow format repeats the rate of the next wider one. The A100's 8-bit rate is INT8.
 # The reported sizes are from logs of vLLM and PyTorch, and vary by about 0.1 GiB with the driver.
 # For the RTX PRO 6000, the system file has the Workstation Edition's 1.792 TB/s.
-DEVICES = (
+_PEAKS = (
     Device("a100_sxm", r"A100.SXM4.80GB", 2.039, 312, 624, 624, 80, 300, 79.15),
     Device("h100_sxm", r"H100( 80GB HBM3|.SXM\d?)?$", 3.35, 989, 1978, 1978, 80, 450, 79.19, 8),
     Device("h200_sxm", r"\bH200(.SXM\d?)?$", 4.8, 989, 1978, 1978, 141, 450, 139.8, 8),
@@ -86,6 +104,19 @@ DEVICES = (
     Device("rtx_pro_6000_server", r"RTX PRO 6000 Blackwell Server", 1.597, 468, 936, 1871, 96, 64, 94.97, 4),
     Device("b60", r"Pro B60|0xe211", 0.456, 98.3, 98.3, 98.3, 24, 28.4),
 )
+# As CUDA reports them. The L2 caches of the B300 and GB300 are taken to be those of the B200 and GB200.
+_CHIPS = {
+    "a100_sxm": Chip(108, 40),
+    "h100_sxm": Chip(132, 50),
+    "h200_sxm": Chip(132, 60),
+    "b200_sxm": Chip(148, 126),
+    "b300_sxm": Chip(148, 126),
+    "gb200": Chip(152, 129),
+    "gb300": Chip(152, 129),
+    "l40s": Chip(142, 96),
+    "rtx_pro_6000_server": Chip(188, 128),
+}
+DEVICES = tuple(device._replace(chip=_CHIPS.get(device.name, UNKNOWN_CHIP)) for device in _PEAKS)
 # With those for which the collection has no table, from AMD's documents. Seven links join a GPU to its peers.
 KNOWN_DEVICES = (
     *DEVICES,

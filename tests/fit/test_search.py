@@ -89,7 +89,9 @@ def test_statsmodels_gives_the_standard_errors(table, monkeypatch):
 
 def test_every_hold_out_searches_again_without_its_hidden_rows(table, monkeypatch):
     seen = []
-    monkeypatch.setattr(kernel_fit, "search_law", lambda s, ms: seen.append(set(ms)) or search_law(s, ms))
+    monkeypatch.setattr(
+        kernel_fit, "search_law", lambda s, ms, zero: seen.append(set(ms)) or search_law(s, ms, zero)
+    )
     hidden_ms = set(ks.held_out(table, "beyond").true_ms)
     whole, *calibrating = seen
     assert whole == set(table.latency) - hidden_ms

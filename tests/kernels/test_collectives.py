@@ -48,3 +48,11 @@ def test_upstreams_and_hand_made_tables_are_recognised(columns, family):
 def test_one_gpu_is_refused(work):
     with pytest.raises(ks.KernelscaleError, match="at least 2 GPUs"):
         work("nccl", message_size=1000, num_gpus=1)
+
+
+@pytest.mark.usefixtures("collection")
+def test_over_pcie_the_interval_reaches_a_count_of_gpus_that_was_not_measured():
+    table = ks.load("l40s/nccl/2.27.3/nccl").query("op_name == 'all_reduce' and nccl_dtype == 'half'")
+    others = table.query("num_gpus != 4")
+    answers = ks.fit(table.query("num_gpus == 4")).predict(others, warn=False)
+    assert others.latency.between(answers.low_ms, answers.high_ms).mean() > 0.8

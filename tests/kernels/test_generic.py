@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+import warnings
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -21,8 +22,9 @@ from kernelscale.kernels import find_family, generic_family, register
 from kernelscale.measurements import work
 from kernelscale.publish.laws import law_markdown
 from kernelscale.tables import read_shapes
+from kernelscale.tables.collection import data_folder
 
-PINNED = Path(__file__).parents[1] / "fixtures/released/generic_1"
+RELEASED = Path(__file__).parents[1] / "fixtures/released"
 SHAPE = {"tokens": 300, "hidden": 3000, "dtype": "bf16"}
 
 
@@ -163,11 +165,12 @@ def test_a_saved_one_opens_in_a_fresh_process(model, tmp_path):
     assert json.loads(subprocess.check_output(command)) == asdict(model.estimate(**SHAPE))
 
 
-def test_a_released_file_keeps_its_answers(tmp_path):
+@pytest.mark.parametrize("name", ["generic_1", "generic_format_3"])
+def test_a_released_file_keeps_its_answers(name, tmp_path):
     """`fixtures/pin_generic.py` made it. If an answer moves, do not make it again: add a revision."""
     path = tmp_path / "released.json"
-    path.write_bytes(gzip.decompress(PINNED.with_suffix(".json.gz").read_bytes()))
-    pinned = pd.read_csv(PINNED.with_suffix(".answers.csv"))
+    path.write_bytes(gzip.decompress((RELEASED / f"{name}.json.gz").read_bytes()))
+    pinned = pd.read_csv(RELEASED / f"{name}.answers.csv")
     shapes = pinned.iloc[:, : pinned.columns.get_loc("latency_ms")]
     for _ in range(2):
         model = ks.Estimator.load(path)
@@ -308,3 +311,29 @@ def test_a_doubtful_mark_in_a_file_of_shapes_is_refused(model, tmp_path):
     for use in (lambda: model.predict(read_shapes(path)), lambda: ks.plan(path, 1, family="generic")):
         with pytest.raises(ks.KernelscaleError, match=r"tokens is '1\.000'.* thousands separator"):
             use()
+
+
+def test_beyond_the_data_the_interval_reaches_for_a_square_that_barely_showed():
+    shapes = pd.MultiIndex.from_product([2 ** np.arange(15), [1, 2, 4, 8]], names=["isl", "batch"]).to_frame(
+        index=False
+    )
+    noise = np.exp(np.random.default_rng(0).normal(0, 0.04, len(shapes)))
+    table = shapes.assign(
+        latency=(0.05 + 1e-4 * shapes.batch * shapes.isl * (1 + shapes.isl / 16_384)) * noise
+    )
+    model, hidden = ks.fit(table[table.isl <= 2048], family="generic"), table[table.isl > 2048]
+    assert "²" not in " ".join(term.name for term in model.kernels[0].law.terms)
+    answers = model.predict(hidden, warn=False)
+    assert (answers.latency_ms / hidden.latency).min() < 0.6
+    assert (answers.high_ms / hidden.latency).min() > 0.85
+    assert (answers.high_ms / answers.latency_ms > answers.latency_ms / answers.low_ms).all()
+    inside, outside = (model.estimate(isl=isl, batch=2) for isl in (2047, 2049))
+    assert 0.95 < (outside.high_ms - outside.low_ms) / (inside.high_ms - inside.low_ms) < 3
+
+
+@pytest.mark.usefixtures("collection")
+def test_the_interval_holds_for_an_attention_module_at_eight_times_its_prompts():
+    table = pd.read_parquet(min(data_folder().glob("*/*/*/*/wideep_context_mla_perf.parquet")))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ks.KernelscaleWarning)  # of columns that it leaves out
+        assert ks.score(table, "beyond", family="generic").coverage.item() > 80

@@ -6,6 +6,7 @@ import pytest
 
 import kernelscale as ks
 from kernelscale.serving.cost.doubts import doubts
+from kernelscale.serving.cost.fits import LazyFit
 from kernelscale.serving.cost.stack import open_stack
 from kernelscale.serving.model.step import Call, Part, Split, Step
 from kernelscale.serving.server import Server
@@ -135,7 +136,7 @@ def test_a_row_that_the_audit_flags_is_named(factor, words):
     assert not list(doubts(stack, clean, call))
     rows = clean.rows.copy()
     rows.loc[rows.eval("m == 4096 and n == 4096 and k == 4096"), "latency"] *= factor
-    assert words in " ".join(doubts(stack, clean._replace(rows=rows, fit=lambda: None), call))
+    assert words in " ".join(doubts(stack, clean._replace(fit=LazyFit(rows, {})), call))
 
 
 @pytest.mark.parametrize(("device", "is_named"), [("NVIDIA H100 80GB HBM3", False), ("NVIDIA B200", True)])
@@ -144,6 +145,8 @@ def test_rows_are_doubted_if_their_device_is_not_the_one_that_they_are_filed_und
     call = Call("QKV", "projections", "gemm", 1, {"gemm_dtype": "bfloat16", "m": 64, "n": 4096, "k": 4096})
     stack = open_stack("h200_sxm", "vllm")
     own = source(stack, call)
-    borrowed = own._replace(table="h100_sxm/vllm/0.24.0/gemm", rows=own.rows.assign(device=device))
-    said = " ".join(doubts(stack, borrowed._replace(fit=lambda: None), call, audit=False))
+    borrowed = own._replace(
+        table="h100_sxm/vllm/0.24.0/gemm", fit=LazyFit(own.rows.assign(device=device), {})
+    )
+    said = " ".join(doubts(stack, borrowed, call, audit=False))
     assert ("measured on" in said) == is_named

@@ -62,7 +62,7 @@ def test_a_prefill_is_what_the_widths_and_the_tables_give(dense):
     # Launches, the embedding's sum and the gathering of logits are left out, and come to about 1%.
     assert serving.prefill_ms == pytest.approx(layers * layer_ms + head_ms, rel=0.02)
     listed_ms = serving.operations.query("group in ('projections', 'MLP') and phase == 'prefill'").total_ms
-    assert listed_ms.sum() == pytest.approx(layers * gemms_ms)
+    assert listed_ms.sum() == pytest.approx(layers * gemms_ms, rel=0.01)  # from blocks of the table
 
 
 def test_the_published_results_are_what_the_code_gives():

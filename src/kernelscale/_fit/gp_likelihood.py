@@ -160,7 +160,8 @@ def _draw_blocks(kernels: list[Residuals]) -> list[_Block]:
             if not len(free):
                 break
             distance = np.abs(points[free] - points[generator.choice(free)]).sum(axis=1)
-            rank = np.argsort(np.argsort(distance + generator.random(len(free)), kind="stable"))
+            rank = np.empty(len(free))
+            rank[np.argsort(distance + generator.random(len(free)))] = np.arange(len(free))
             lots = generator.exponential(size=len(free)) * (rank + 20.0) ** 1.5
             chosen = np.argsort(lots)[:BLOCK_ROWS]
             blocks.append(_Block(kernel, free[chosen]))

@@ -7,7 +7,10 @@ kept for each basis. This is the residual-normalised score of MAPIE's documentat
 
 No hold-out can hide a column that never varied, so the error of moving along one comes from a prior. It has
 an exponential tail, and a mean that grows with the octaves moved. One end may then be stretched further, to
-hold the `rivals` of the estimate.
+hold the estimate's `alternatives`.
+
+A generic law may also have the wrong form. Its interval adds the disagreement of the `Rivals`, which leaves
+less for the hold-outs to explain.
 """
 
 import math
@@ -24,8 +27,12 @@ from kernelscale.kernels.base import Array, Number
 # Quantiles are stored on an even grid of -log(1 - level), on which an exponential tail is a straight line.
 TAIL_GRID = np.linspace(0, 14, 141)
 _WIDEST = 50.0  # in log latency; keeps both ends positive and finite
-_TRANSFERRED = int(Basis.TRANSFERRED)  # NumPy is slow to compare with an enum
-_REACHES_RIVALS_AT = 0.9  # the level from which an interval holds them; lower ones go part of the way
+_INTERPOLATED, _TRANSFERRED = int(Basis.INTERPOLATED), int(Basis.TRANSFERRED)  # NumPy is slow with an enum
+_REACHES_AT = 0.9  # the level from which an interval holds the alternatives; lower ones go part of the way
+# For generic laws above their data, chosen on the guiding and scoring tables of `benchmarks/generic.py`.
+_USUAL_ERROR = 0.078  # the mean log error over all those tables, for each octave to the power of 3/4
+_RIVALS_SHARE = 0.24  # of the furthest rival's distance, as a mean log error
+_LOW_END_CUT = 0.15  # a cost that the table has not revealed can only add time
 
 
 def risks(answer: Answer) -> list[Number]:
@@ -56,7 +63,7 @@ def unvaried_risks(answer: Answer) -> list[Number]:
     return [_three_quarters_power(answer.unvaried_model), answer.unvaried_batch, answer.unvaried_size]
 
 
-def rivals(answer: Answer) -> tuple[Number, Number]:
+def alternatives(answer: Answer) -> tuple[Number, Number]:
     """Two other answers that the table cannot rule out, as log ratios to the estimate; 0 where it can."""
     # A correction can be one model's tuning, which a new model need not share. The law grows with the work,
     # so intervals that reach it never claim that more work is faster.
@@ -81,21 +88,31 @@ class Intervals:
     quantiles: Array
     unvaried: tuple[float, ...] = ()
 
-    def ends_ms(self, answer: Answer, level: float, revision: int) -> tuple[Number, Number]:
+    def ends_ms(
+        self, answer: Answer, level: float, revision: int, has_rivals: bool = False
+    ) -> tuple[Number, Number]:
         """The low and the high end, by the method of this revision."""
-        expected = sum(c * risk for c, risk in zip(self.coefficients, risks(answer), strict=True))
-        half_width = self._quantiles_at(level)[answer.basis] * expected
+        half_width = self._half_width(answer, level)
         if revision == 1:
             return answer.latency_ms / np.exp(half_width), answer.latency_ms * np.exp(half_width)
         prior = sum(c * risk for c, risk in zip(self.unvaried, unvaried_risks(answer), strict=True))
-        half_width = minimum(maximum(half_width, _tail(level) * prior), _WIDEST)
-        law_alone, identified_alone = rivals(answer)
-        reach = min(_tail(level) / _tail(_REACHES_RIVALS_AT), 1)
-        low_ms = answer.latency_ms * np.exp(
-            minimum(-half_width, reach * minimum(law_alone, identified_alone))
-        )
-        high_ms = answer.latency_ms * np.exp(maximum(half_width, reach * law_alone))
+        below = above = half_width
+        if has_rivals:
+            # Just outside the data, an interval must not be narrower than just inside.
+            inside = answer._replace(basis=minimum(answer.basis, _INTERPOLATED), beyond=0.0 * answer.beyond)
+            at_edge = self._half_width(inside, level) * maximum(1 - answer.beyond, 0.0)
+            below, above = _with_rivals(maximum(half_width, at_edge), answer, level)
+        least = _tail(level) * prior
+        below, above = (minimum(maximum(side, least), _WIDEST) for side in (below, above))
+        law_alone, identified_alone = alternatives(answer)
+        reach = min(_tail(level) / _tail(_REACHES_AT), 1)
+        low_ms = answer.latency_ms * np.exp(minimum(-below, reach * minimum(law_alone, identified_alone)))
+        high_ms = answer.latency_ms * np.exp(maximum(above, reach * law_alone))
         return low_ms, high_ms
+
+    def _half_width(self, answer: Answer, level: float) -> Number:
+        expected = sum(c * risk for c, risk in zip(self.coefficients, risks(answer), strict=True))
+        return self._quantiles_at(level)[answer.basis] * expected
 
     @cached_property
     def _by_level(self) -> dict[float, Array]:
@@ -106,6 +123,20 @@ class Intervals:
             tail = _tail(level)
             self._by_level[level] = np.array([np.interp(tail, TAIL_GRID, row) for row in self.quantiles])
         return self._by_level[level]
+
+
+def _with_rivals(half_width: Number, answer: Answer, level: float) -> tuple[Number, Number]:
+    """A generic law's log distances to the low and the high end.
+
+    One table has only two hold-outs past its data, which judge it by luck. From one octave out, their width
+    and that of the usual table count equally.
+    """
+    out = minimum(answer.above, 1.0)
+    usual = _tail(level) * _USUAL_ERROR * _three_quarters_power(answer.above)
+    blended = half_width ** (1 - out / 2) * usual ** (out / 2)
+    reach = _tail(level) * _RIVALS_SHARE
+    below = np.hypot(blended * (1 - _LOW_END_CUT * out), reach * answer.fastest_rival)
+    return below, np.hypot(blended, reach * answer.slowest_rival)
 
 
 def _three_quarters_power(octaves: Number) -> Number:

@@ -43,7 +43,10 @@ def calibrate_intervals(
         rows = answer.basis == max(basis, Basis.INTERPOLATED)
         typical = np.median(expected[rows]) if rows.any() else overall
         quantiles.append(_conformal_quantiles(errors[rows] / expected[rows], assumed / typical))
-    return Intervals(tuple(coefficients.tolist()), np.array(quantiles), UNVARIED_ERRORS)
+    model_error, *size_errors = UNVARIED_ERRORS
+    if own_error := kernels[0].layout.family.unvaried_error:
+        model_error = own_error(device)
+    return Intervals(tuple(coefficients.tolist()), np.array(quantiles), (model_error, *size_errors))
 
 
 def _held_out_answers(

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelscale._fit.elementwise import maximum, where
+from kernelscale._fit.elementwise import maximum, minimum, where
 from kernelscale._fit.gp import Layer, Position
 from kernelscale._fit.law import Law
 from kernelscale._fit.layout import Batch, Layout
+from kernelscale._fit.rivals import Rivals
 from kernelscale._fit.support import Support, Surroundings, octaves
 from kernelscale.kernels.base import Array, Number, Shape
 
@@ -25,7 +26,9 @@ class Answer(NamedTuple):
 
     The fields from `basis` to `unvaried_size` are those of `Distance`. `roughness` is the nearest curve's.
     `novelty` is how far the shares exceed any that were measured, and `unidentified_share` is that of the
-    law's `unidentified` terms.
+    law's `unidentified` terms. The last three are 0 unless the model has `rivals`: `above` is `beyond` unless
+    the shape is smaller than the measured ones, and the others are the log ratios of the fastest and the
+    slowest rival to the estimate.
     """
 
     latency_ms: Number
@@ -44,6 +47,9 @@ class Answer(NamedTuple):
     roughness: Number
     novelty: Number
     unidentified_share: Number
+    above: Number
+    fastest_rival: Number
+    slowest_rival: Number
 
     @property
     def bound(self) -> Number:
@@ -78,6 +84,7 @@ class KernelModel:
             with more is in a regime that the table barely shows.
         revision: The `METHOD_REVISION` that it was fitted with.
         has_converged: Whether the correction's solver did.
+        rivals: For a generic kernel with intervals, the other laws that fitted about as well.
     """
 
     layout: Layout
@@ -89,6 +96,7 @@ class KernelModel:
     largest_shares: tuple[float, ...]
     revision: int = METHOD_REVISION
     has_converged: bool = True
+    rivals: Rivals | None = None
 
     def answer_one(self, condition: int, numbers: Mapping[str, float]) -> Answer:
         """Answer for one shape, remembering its curve for the next call."""
@@ -149,20 +157,39 @@ class KernelModel:
     def _answer(self, shape: Shape, prepared: _Prepared, curve: Number) -> Answer:
         family = self.layout.family
         size = family.size_of(shape)
-        law_ms, shares, term_shares = self.law.latency_and_shares(family.counts(shape))
-        position = Position(octaves(size), np.log2(family.load(shape)), shares, term_shares)
+        counts = family.counts(shape)
+        law_ms, shares, term_shares = self.law.latency_and_shares(counts)
+        place = octaves(size)
+        padded = octaves(family.padded_size(shape)) if family.padded_size else place
+        position = Position(padded, np.log2(family.load(shape)), shares, term_shares)
         correction = sum(layer.value(profiles, curve, position) for layer, profiles in prepared.profiles)
         excesses = [
             maximum(share - most, 0.0) for share, most in zip(shares, self.largest_shares, strict=True)
         ]
+        distance = self.support.distance(prepared.around, curve, size, place)
         return Answer._make(
             (
                 law_ms * np.exp(correction),
                 law_ms,
                 *shares,
-                *self.support.distance(prepared.around, curve, size, position.size),
+                *distance,
                 self.roughness[prepared.around.nearest[curve]],
                 sum(excesses) + 1 / len(self.support.size),
                 sum(term_shares[term] for term in self.law.unidentified),
+                *self._against_rivals(counts, law_ms, distance.beyond),
             )
+        )
+
+    def _against_rivals(
+        self, sizes: Mapping[str, Number], law_ms: Number, beyond: Number
+    ) -> tuple[Number, ...]:
+        """The correction settles the level at the edge of the data, so only growth from there is compared."""
+        if self.rivals is None:
+            return 0.0, 0.0, 0.0
+        own_growth = np.log(law_ms / self.law.latency_ms(self.rivals.nearest(sizes)))
+        growth = self.rivals.growth(sizes)
+        return (
+            where(own_growth < -1e-9, 0.0, beyond),
+            minimum(growth.min(axis=-1) - own_growth, 0.0),
+            maximum(growth.max(axis=-1) - own_growth, 0.0),
         )

@@ -1,6 +1,6 @@
 """Fit one kernel: arrange its rows in curves, fit the law, then correct it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,9 +14,10 @@ from kernelscale._fit.kernel import KernelModel
 from kernelscale._fit.law import Law
 from kernelscale._fit.law_fit import fit_law, sample_rows
 from kernelscale._fit.layout import Layout
-from kernelscale._fit.search import fit_products, search_law
+from kernelscale._fit.rivals import Rivals
+from kernelscale._fit.search import find_rivals, fit_products, search_law
 from kernelscale._fit.support import Support, octaves
-from kernelscale.devices import Device
+from kernelscale.devices import UNKNOWN_CHIP, Chip, Device
 from kernelscale.kernels.base import Array, Family, Number, Shape
 
 # The correction's cost grows with the square of the curves. Past this many it is fitted on a sample of them.
@@ -42,6 +43,13 @@ class KernelRows:
         """Some of the rows, by mask or position."""
         numbers = {column: values[rows] for column, values in self.numbers.items()}
         return KernelRows(self.layout, self.index[rows], self.condition[rows], numbers, self.latency_ms[rows])
+
+    def within(self, ranges: Sequence[tuple[str, int, int]]) -> "KernelRows":
+        """The rows in which each of some columns lies between a lowest and a highest value."""
+        inside = [
+            (low <= self.numbers[column]) & (self.numbers[column] <= high) for column, low, high in ranges
+        ]
+        return self.take(np.all(inside, axis=0)) if inside else self
 
     @cached_property
     def by_condition(self) -> list[tuple[int, Mapping[str, Array]]]:
@@ -80,11 +88,15 @@ class KernelRows:
             return search_law(self.counts, self.latency_ms, self.layout.family.may_be_zero)
         return fit_law(self.layout.family.terms, self.counts, self.latency_ms, self.layout.peaks_ms(device))
 
+    def find_rivals(self) -> Rivals:
+        """The other laws that a generic kernel's rows cannot rule out."""
+        return find_rivals(self.counts, self.latency_ms, self.layout.family.may_be_zero)
+
     def residuals(self, law: Law) -> Residuals:
         """What the law leaves for the correction."""
         law_ms, shares, term_shares = law.latency_and_shares(self.counts)
         load = np.log2(self.each(self.layout.family.load))
-        position = Position(octaves(self.support.size), load, shares, term_shares)
+        position = Position(octaves(self.each(self.layout.family.padded_size_of)), load, shares, term_shares)
         values = np.log(self.latency_ms / law_ms)
         return Residuals(values, self.support.curve, position, self.support.coordinates, self._dense_sizes)
 
@@ -128,7 +140,7 @@ class KernelRows:
         return np.concatenate([np.broadcast_to(part, size) for part, size in zip(parts, sizes, strict=True)])
 
 
-def split_kernels(family: Family, rows: pd.DataFrame) -> Iterator[KernelRows]:
+def split_kernels(family: Family, rows: pd.DataFrame, chip: Chip = UNKNOWN_CHIP) -> Iterator[KernelRows]:
     """A table's measurements, for each combination of labels in turn."""
     conditions: list[tuple[str, ...]] = [()]
     condition = np.zeros(len(rows), np.intp)
@@ -138,7 +150,8 @@ def split_kernels(family: Family, rows: pd.DataFrame) -> Iterator[KernelRows]:
     numbers = {column: rows[column].to_numpy(float) for column in family.number_columns}
     latency_ms = rows.latency.to_numpy(float)
     for labels, part in rows.reset_index(drop=True).groupby(list(family.labels)):
-        layout = Layout(family, dict(zip(family.labels, map(str, labels), strict=True)), conditions)
+        named = dict(zip(family.labels, map(str, labels), strict=True))
+        layout = Layout(family, named, conditions, chip)
         table = KernelRows(layout, np.arange(len(rows)), condition, numbers, latency_ms)
         kernel = table.take(part.index.to_numpy())
         size = np.sum([kernel.numbers[column] for column in layout.swept], axis=0)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from kernelscale.devices import RATE_UNITS, Device
-from kernelscale.kernels.base import Array, Family, Number, Shape
+from kernelscale.devices import RATE_UNITS, UNKNOWN_CHIP, Chip, Device
+from kernelscale.kernels.base import Array, Family, Number, Shape, on_chip
 
 
 class Curves(NamedTuple):
@@ -36,11 +36,13 @@ class Layout:
         family: The kernel's family.
         labels: The kernel's value for each of the family's labels.
         conditions: Every combination of the family's conditions that the table has.
+        chip: That of the table's GPU, for laws that count waves or cache misses.
     """
 
     family: Family
     labels: Mapping[str, str]
     conditions: Sequence[tuple[str, ...]]
+    chip: Chip = UNKNOWN_CHIP
 
     @cached_property
     def swept(self) -> tuple[str, ...]:
@@ -64,7 +66,7 @@ class Layout:
 
     def shape(self, condition: int, numbers: Mapping[str, Number]) -> Shape:
         """Join numbers to `text`."""
-        return Shape(**self.text(condition), **numbers)
+        return on_chip(Shape(**self.text(condition), **numbers), self.chip)
 
     def distinct_curves(self, numbers: Mapping[str, Array]) -> tuple[Array, Array]:
         """Each shape's curve, numbered in order of appearance, and a row of `fixed` values for each curve."""

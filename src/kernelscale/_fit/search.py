@@ -5,15 +5,17 @@ takes the one with the least cross-validated error. After each step, every earli
 dropped, since the first is often a compromise between two true ones.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import combinations
+from itertools import combinations, compress
 
 import numpy as np
+from scipy.optimize import nnls
 
 from kernelscale._fit.law import Law, Powers, count_of, product_term
 from kernelscale._fit.law_fit import fit_law, sample_rows
+from kernelscale._fit.rivals import TINY_SIZE, Rivals
 from kernelscale.kernels.base import LAUNCH, Array
 
 MAX_TERMS = 5  # beside the launch
@@ -28,6 +30,9 @@ SQUARE_PENALTY = 0.35
 KNEES = (2, 4)  # the sharpness of the rooflines that a square is held against
 KNEE_MARGIN = 1.1
 ERROR_FLOOR = 0.001  # no timer is more exact, so a law gains nothing below it
+RIVAL_MARGIN = 0.15  # how much more than the best law's a rival's log error and penalties may be
+RIVAL_KNEE = 3
+MAX_RIVALS = 24  # among the sums, and again among the rooflines
 
 
 def search_law(sizes: Mapping[str, Array], latency_ms: Array, may_be_zero: Collection[str] = ()) -> Law:
@@ -40,20 +45,32 @@ def search_law(sizes: Mapping[str, Array], latency_ms: Array, may_be_zero: Colle
     >>> [term.name for term in law.terms]
     ['launch', 'tokens × hidden']
     """
-    rows = sample_rows(len(latency_ms), SEARCH_ROWS)
-    names = [name for name, values in sizes.items() if np.ptp(values) > 0]
-    values = np.array([sizes[name][rows] for name in names]).reshape(len(names), len(rows))
-    powers = _candidates(tuple(name not in may_be_zero for name in names))
-    swept = next(iter(sizes.values()))[rows]
-    search = partial(_Search, values, latency_ms[rows], swept)
+    search, powers = _prepare(sizes, latency_ms, may_be_zero)
     chosen, error = search(powers).run()
     if (chosen > 1).any():
         # A square can pass for the knee of a roofline, and is then wild beyond the data. It must beat one.
         linear = powers[(powers < 2).all(axis=1)]
         if min(search(linear, sharpness).run()[1] for sharpness in KNEES) < KNEE_MARGIN * error:
             chosen, _ = search(linear).run()
-    products = [{n: int(p) for n, p in zip(names, row, strict=True) if p} for row in chosen]
+    products = [{n: int(p) for n, p in zip(sizes, row, strict=True) if p} for row in chosen]
     return fit_products(products, sizes, latency_ms)
+
+
+def find_rivals(sizes: Mapping[str, Array], latency_ms: Array, may_be_zero: Collection[str] = ()) -> Rivals:
+    """The laws that come near the best one, if a square costs nothing extra and a roofline may compete."""
+    search, powers = _prepare(sizes, latency_ms, may_be_zero)
+    sums = search(powers, square_penalty=0)
+    rooflines = search(powers[(powers < 2).all(axis=1)], RIVAL_KNEE)
+    sums.run()
+    rooflines.run()
+    most_loss = min(sums.tried.values()) + RIVAL_MARGIN
+    laws = [(one, law) for one in (sums, rooflines) for law in one.best_tried(MAX_RIVALS, most_loss)]
+    products = sorted({tuple(row) for one, law in laws for row in one.powers[law].tolist()})
+    weights = np.zeros((len(laws), len(products)))
+    for own_weights, (one, law) in zip(weights, laws, strict=True):
+        own_weights[[products.index(tuple(row)) for row in one.powers[law].tolist()]] = one.weights(law)
+    ranges = np.array([[values.min(), values.max()] for values in sizes.values()]).T
+    return Rivals(np.array(products), weights, np.array([one.sharpness for one, _ in laws]), ranges)
 
 
 def fit_products(products: Sequence[Powers], sizes: Mapping[str, Array], latency_ms: Array) -> Law:
@@ -61,6 +78,19 @@ def fit_products(products: Sequence[Powers], sizes: Mapping[str, Array], latency
     terms = tuple(product_term(powers) if powers else LAUNCH for powers in products)
     counts = {term.name: count_of(powers, sizes) for term, powers in zip(terms, products, strict=True)}
     return replace(fit_law(terms, counts, latency_ms, {}), powers=tuple(products))
+
+
+def _prepare(
+    sizes: Mapping[str, Array], latency_ms: Array, may_be_zero: Collection[str]
+) -> tuple[Callable[..., "_Search"], Array]:
+    """A search on a sample of the rows that still lacks its candidates, and those: a column for each size."""
+    rows = sample_rows(len(latency_ms), SEARCH_ROWS)
+    values = np.array(list(sizes.values()))
+    varies = np.ptp(values, axis=1) > 0
+    varying = _candidates(tuple(name not in may_be_zero for name in compress(sizes, varies)))
+    powers = np.zeros((len(varying), len(sizes)), int)
+    powers[:, varies] = varying
+    return partial(_Search, values[:, rows], latency_ms[rows]), powers
 
 
 @cache
@@ -89,18 +119,25 @@ class _Search:
     """
 
     def __init__(
-        self, values: Array, latency_ms: Array, swept: Array, powers: Array, sharpness: int = 1
+        self,
+        values: Array,
+        latency_ms: Array,
+        powers: Array,
+        sharpness: int = 1,
+        square_penalty: float = SQUARE_PENALTY,
     ) -> None:
         self.powers = powers
         self.sharpness = sharpness
-        # A zero becomes a number so small that its products count for nothing.
-        logs = powers @ np.log(np.maximum(values, 1e-30)) - np.log(latency_ms)
+        self.tried: dict[tuple[int, ...], float] = {}
+        logs = powers @ np.log(np.maximum(values, TINY_SIZE)) - np.log(latency_ms)
         shares = np.exp(sharpness * (logs - logs.max(axis=1, keepdims=True)))
+        norms = np.linalg.norm(shares, axis=1)
+        self.log_scales = sharpness * logs.max(axis=1) + np.log(norms)
         # With each count divided by its row's time, least squares against 1 minimises relative errors.
-        self.shares = shares / np.linalg.norm(shares, axis=1, keepdims=True)
+        self.shares = shares / norms[:, None]
         factors = np.abs(powers).sum(axis=1) + 2 * (powers < 0).any(axis=1)
-        self.penalties = TERM_PENALTY + FACTOR_PENALTY * factors + SQUARE_PENALTY * (powers > 1).any(axis=1)
-        self.hidden = _folds(swept)
+        self.penalties = TERM_PENALTY + FACTOR_PENALTY * factors + square_penalty * (powers > 1).any(axis=1)
+        self.hidden = _folds(values[0])
 
     def run(self) -> tuple[Array, float]:
         """The powers of the best law's terms, and its held-out error."""
@@ -145,7 +182,19 @@ class _Search:
         ratios = (coefficients[..., None, :] @ design)[..., 0, :]
         errors = np.abs(np.log(np.maximum(ratios, 1e-3))) / self.sharpness
         error = (errors * self.hidden).sum(axis=(1, 2)) / self.hidden.sum()
-        return np.asarray(np.log(error + ERROR_FLOOR) + self.penalties[laws].sum(axis=1))
+        losses = np.log(error + ERROR_FLOOR) + self.penalties[laws].sum(axis=1)
+        self.tried.update(zip(map(tuple, np.sort(laws).tolist()), losses.tolist(), strict=True))
+        return np.asarray(losses)
+
+    def best_tried(self, most: int, most_loss: float) -> list[list[int]]:
+        """Up to `most` of the laws that were scored, best first."""
+        ranked = sorted(self.tried, key=self.tried.__getitem__)[:most]
+        return [list(law) for law in ranked if self.tried[law] <= most_loss]
+
+    def weights(self, law: list[int]) -> Array:
+        """The weight of each of a law's products, fitted to all the rows of the search."""
+        scaled, _ = nnls(self.shares[law].T, np.ones(self.shares.shape[1]))
+        return np.asarray(scaled * np.exp(-self.log_scales[law]))
 
 
 def _folds(swept: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelscale._fit.intervals import Intervals
 from kernelscale._fit.kernel import KernelModel
-from kernelscale.devices import Device, find_device
+from kernelscale.devices import Chip, Device, find_device
 from kernelscale.errors import KernelscaleError, choices
 from kernelscale.kernels.base import Family
 from kernelscale.labels import find_label
@@ -48,6 +48,11 @@ class TableFit:
     def revisions(self) -> dict[str, int]:
         """The revisions of the family's formulas, and of the method of its correction and intervals."""
         return {"family": self.family.revision, "method": self.kernels[0].revision}
+
+    @property
+    def chip(self) -> Chip:
+        """The multiprocessors and the L2 cache that the laws count with."""
+        return self.kernels[0].layout.chip
 
     @property
     def device(self) -> Device | None:

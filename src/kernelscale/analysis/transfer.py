@@ -18,7 +18,7 @@ from kernelscale.devices import Device
 from kernelscale.errors import KernelscaleError, warn
 from kernelscale.estimator import Estimator
 from kernelscale.estimator.fitting import fit_laws
-from kernelscale.kernels.base import BOUNDS, Array
+from kernelscale.kernels.base import BOUNDS, Array, on_chip
 from kernelscale.measurements import Measurements, check_measurements
 from kernelscale.measurements.shapes import each_kernel
 from kernelscale.tables import Source, read_table
@@ -138,7 +138,7 @@ def term_shares(laws: Estimator, rows: pd.DataFrame) -> pd.DataFrame:
     shares = np.zeros((len(rows), len(names)))
     for shape, positions in each_kernel(rows, family):
         law = by_labels[tuple(getattr(shape, column) for column in family.labels)]
-        *_, by_term = law.latency_and_shares(family.counts(shape))
+        *_, by_term = law.latency_and_shares(family.counts(on_chip(shape, laws.chip)))
         for term, share in zip(law.terms, by_term, strict=True):
             shares[positions, names.index(term.name)] = share
     return pd.DataFrame(shares, rows.index, names)

@@ -220,7 +220,7 @@ class Estimator(TableFit):
 
         >>> import kernelscale as ks
         >>> ks.cached_fit("mla_bmm").summary().coefficients.unit.unique().tolist()
-        ['µs', 'TB/s', 'TFLOP/s']
+        ['µs', 'TB/s', 'ns/kB', 'TFLOP/s']
         """
         return summarise(self)
 
@@ -367,7 +367,8 @@ class Estimator(TableFit):
         if self.intervals is None:
             unknown = np.nan * answer.latency_ms
             return unknown, unknown
-        return self.intervals.ends_ms(answer, level, self.kernels[0].revision)
+        first = self.kernels[0]
+        return self.intervals.ends_ms(answer, level, first.revision, has_rivals=first.rivals is not None)
 
 
 def answer_arrays(estimator: Estimator, shape: Mapping[str, Any]) -> Answer:

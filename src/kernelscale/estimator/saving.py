@@ -12,21 +12,25 @@ from kernelscale._fit.intervals import Intervals
 from kernelscale._fit.kernel import METHOD_REVISION, KernelModel
 from kernelscale._fit.law import Law
 from kernelscale._fit.layout import Layout
+from kernelscale._fit.rivals import Rivals
 from kernelscale._fit.support import Support
 from kernelscale._fit.table import TableFit
+from kernelscale.devices import Chip
 from kernelscale.errors import KernelscaleError
 from kernelscale.files import PathLike, read_bytes, replacing
-from kernelscale.kernels import Family, Term, find_revision
+from kernelscale.kernels import Term, find_revision
 from kernelscale.kernels.base import Array
 from kernelscale.kernels.generic import from_columns
 
 FORMAT = "kernelscale estimator"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_BYTES = 1_000_000_000  # several times what the largest table that can be read gives
-_ADDED_IN_FORMAT_2: dict[str, Any] = {
+# What a file of an earlier format lacks. Its laws were fitted without knowing the chip.
+_ADDED_LATER: dict[str, Any] = {
     "revisions": {"family": 1, "method": 1},
     "constants": {},
     "ignored_values": {},
+    "chip": {},
 }
 _SUPPORT = ("models", "batches", "coordinates", "curve", "size", "latency_ms")
 
@@ -39,6 +43,7 @@ def save(fit: TableFit, path: PathLike) -> None:
         "family": fit.family.name,
         "revisions": fit.revisions,
         "stack": dict(fit.stack),
+        "chip": fit.chip._asdict(),
         "table_checksum": fit.checksum,
         "other_columns": fit.other_columns,
         "constants": dict(fit.constants),
@@ -57,15 +62,17 @@ def save(fit: TableFit, path: PathLike) -> None:
 
 def read(path: PathLike) -> TableFit:
     """Read an estimator, refusing a file that is damaged or from a newer release."""
-    saved = _ADDED_IN_FORMAT_2 | _checked_content(path)
+    saved = _ADDED_LATER | _checked_content(path)
     revision = saved["revisions"]["method"]
     if revision > METHOD_REVISION:
         raise _too_new(path, "method revision", revision, METHOD_REVISION)
     named = from_columns(saved["columns"]) if "columns" in saved else saved["family"]
     family = find_revision(named, saved["revisions"]["family"])
     conditions = [tuple(values) for values in saved["conditions"]]
+    layouts = [Layout(family, one["labels"], conditions, Chip(**saved["chip"])) for one in saved["kernels"]]
+    kernels = zip(saved["kernels"], layouts, strict=True)
     return TableFit(
-        kernels=tuple(_kernel_from_json(kernel, family, conditions, revision) for kernel in saved["kernels"]),
+        kernels=tuple(_kernel_from_json(kernel, layout, revision) for kernel, layout in kernels),
         intervals=saved["intervals"] and _intervals_from_json(saved["intervals"]),
         stack=saved["stack"],
         checksum=saved["table_checksum"],
@@ -117,7 +124,7 @@ def _intervals_from_json(saved: Json) -> Intervals:
 
 
 def _kernel_as_json(kernel: KernelModel) -> Json:
-    law = kernel.law
+    law, rivals = kernel.law, kernel.rivals
     return {
         "labels": dict(kernel.layout.labels),
         "law": {
@@ -137,12 +144,13 @@ def _kernel_as_json(kernel: KernelModel) -> Json:
         "support": {name: _pack(getattr(kernel.support, name)) for name in _SUPPORT},
         "roughness": _pack(kernel.roughness),
         "largest_shares": kernel.largest_shares,
+        **({"rivals": {name: _pack(array) for name, array in rivals._asdict().items()}} if rivals else {}),
     }
 
 
-def _kernel_from_json(
-    saved: Json, family: Family, conditions: list[tuple[str, ...]], revision: int
-) -> KernelModel:
+def _kernel_from_json(saved: Json, layout: Layout, revision: int) -> KernelModel:
+    family = layout.family
+    rivals = {name: _unpack(packed) for name, packed in saved.get("rivals", {}).items()}
     law = saved["law"]
     errors = tuple(np.inf if error is None else error for error in law["relative_errors"])
     terms = tuple(Term(**term) for term in law["terms"])
@@ -153,7 +161,7 @@ def _kernel_from_json(
             f"{', '.join(sorted(unknown))}. Register the family as it was then, or fit the table again."
         )
     return KernelModel(
-        Layout(family, saved["labels"], conditions),
+        layout,
         Law(terms, tuple(law["prices_ms"]), law["sharpness"], errors, law["median_error"], powers),
         tuple(
             Layer(layer["axis"], *(_unpack(layer[name]) for name in ("knots", "lengths", "weights")))
@@ -164,6 +172,7 @@ def _kernel_from_json(
         _unpack(saved["roughness"]),
         tuple(saved["largest_shares"]),
         revision,
+        rivals=Rivals(**rivals) if rivals else None,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kernelscale.devices import Device
+from kernelscale.devices import UNKNOWN_CHIP, Chip, Device
 
 # A shape has one attribute per column. Labels are strings. Numbers are floats or NumPy arrays,
 # so that one formula serves a single estimate and a million rows.
@@ -99,6 +99,8 @@ class Family:
         work: FLOPs and bytes of a shape.
         coordinates: Positive numbers that say which curves resemble each other.
         load: One number along which different curves show the same bumps, such as total bytes.
+        padded_size: The size as the kernel's tiles round it, if it does. The correction follows this, so a
+            size just past a tile learns from the larger sizes that it runs like.
         symbols: The notation of the terms' counts, for people.
         dtype: The label that sets the arithmetic's precision, if there is one.
         conditions: Text columns that enter the counts and share one law, such as routing.
@@ -112,6 +114,8 @@ class Family:
         least_work: Work that no implementation can avoid, where `work` is only an expectation.
         parts_us: Columns that add up to the latency, in microseconds. They stand in for a missing `latency`,
             and show when a plain `latency` is in microseconds too.
+        unvaried_error: Given the GPU, the mean log error of doubling a column of the model that never varied,
+            where that is larger than for most kernels.
         beyond_factor: The `beyond` hold-out trains up to the largest size divided by this.
         hints: For an ignored column that people expect to matter, what to do in its place.
         assumptions: Given the labels, what the counts take for granted. A fit warns of each.
@@ -143,6 +147,7 @@ class Family:
     work: Callable[[Shape], Work]
     coordinates: Callable[[Shape], tuple[Number, ...]]
     load: Callable[[Shape], Number]
+    padded_size: Callable[[Shape], Number] | None = None
     symbols: str = ""
     dtype: str | None = None
     conditions: tuple[str, ...] = ()
@@ -155,6 +160,7 @@ class Family:
     matches: Callable[[pd.DataFrame], bool] | None = None
     least_work: Callable[[Shape], Work] | None = None
     parts_us: tuple[str, ...] = ()
+    unvaried_error: Callable[[Device | None], float] | None = None
     beyond_factor: int = 8
     hints: Mapping[str, str] = field(default_factory=dict)
     assumptions: Callable[[Shape], list[str]] | None = None
@@ -239,11 +245,53 @@ class Family:
         """The shape's position along its curve."""
         return sum(getattr(shape, column) for column in self.swept_columns(shape))
 
+    def padded_size_of(self, shape: Shape) -> Number:
+        """Where the correction sees the shape along its curve."""
+        return (self.padded_size or self.size_of)(shape)
+
     def __repr__(self) -> str:
         return f"<kernel family {self.name}>"
 
 
 LAUNCH = Term("launch", "overhead", "call", "1")
+
+
+def on_chip(shape: Shape, chip: Chip) -> Shape:
+    """The `shape` with the `chip` that it runs on, as a family's functions get it in a fit.
+
+    >>> chip_of(on_chip(Shape(m=1), Chip(132, 50))).multiprocessors
+    132
+    """
+    return Shape(**{"_chip": chip, **vars(shape)})
+
+
+def chip_of(shape: Shape) -> Chip:
+    """The chip that a `shape` runs on. Outside a fit it is unknown.
+
+    >>> chip_of(Shape(m=1))
+    Chip(multiprocessors=0, l2_mib=0)
+    """
+    return getattr(shape, "_chip", UNKNOWN_CHIP)
+
+
+def l2_miss_share(shape: Shape, working_bytes: Number) -> Number:
+    """The share of a repeated kernel's traffic that comes from memory, and not from the L2 cache.
+
+    It rises steeply where the `working_bytes` pass four fifths of the cache. On an unknown chip it is 1.
+
+    >>> [round(l2_miss_share(Shape(_chip=Chip(l2_mib=50)), mib * 2**20), 2) for mib in (20, 40, 80)]
+    [0.0, 0.5, 1.0]
+    """
+    return 1 / (1 + (0.8 * chip_of(shape).l2_mib * 2**20 / working_bytes) ** 12.0)
+
+
+def round_up(count: Number, multiple: Number) -> Number:
+    """A `count` in whole tiles or waves of this `multiple`.
+
+    >>> float(round_up(257, 128))
+    384.0
+    """
+    return np.ceil(count / multiple) * multiple
 
 
 def smooth_max(first: Number, second: Number) -> Number:

@@ -1,13 +1,23 @@
 """Communication between GPUs: a framework's own all-reduce, and NCCL's four collectives."""
 
 from dataclasses import replace
+from functools import partial
 
+from kernelscale.devices import Device
 from kernelscale.dtypes import precision
 from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, Work, smooth_min
 
 # NCCL spreads over more of the GPU's cores as the message grows, up to about this size.
 RAMP_BYTES = 2**24
 ONE_PASS = ("all_gather", "reduce_scatter", "alltoall")  # an all-reduce is a scatter and then a gather
+PCIE_GB_PER_S = 64  # no link of PCIe is faster, and every NVLink is
+# The mean log error of doubling or halving the GPUs, where only one count was measured.
+NVLINK_ERROR, CUSTOM_ERROR, PCIE_ERROR = 0.16, 0.35, 0.65
+
+
+def _unvaried_error(on_nvlink: float, device: Device | None) -> float:
+    """Over PCIe, further GPUs share switches and sockets, which no table of one count shows."""
+    return on_nvlink if device and device.link_gb_per_s > PCIE_GB_PER_S else PCIE_ERROR
 
 
 def _buffer_bytes(s: Shape) -> Number:
@@ -59,6 +69,7 @@ NCCL = Family(
     coordinates=lambda s: (s.num_gpus,),
     load=lambda s: s.message_size * s.num_gpus,
     matches=lambda table: "allreduce_dtype" not in table,
+    unvaried_error=partial(_unvaried_error, NVLINK_ERROR),
 )
 
 CUSTOM_ALLREDUCE = replace(
@@ -72,4 +83,5 @@ CUSTOM_ALLREDUCE = replace(
     terms=tuple(term._replace(formula="√L") if term.name == "ramp" else term for term in NCCL.terms),
     counts=_custom_counts,
     matches=lambda table: "allreduce_dtype" in table,
+    unvaried_error=partial(_unvaried_error, CUSTOM_ERROR),  # it changes its algorithm with the count
 )

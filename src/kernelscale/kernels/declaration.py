@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from kernelscale.checks import check_whole
+from kernelscale.devices import TYPICAL_DEVICE
 from kernelscale.errors import KernelscaleError, choices
-from kernelscale.kernels.base import BOUNDS, Family, Shape
+from kernelscale.kernels.base import BOUNDS, Family, Shape, on_chip
 
 _TUPLES = ("labels", "dimensions", "sizes", "architecture", "terms", "conditions", "ignored", "may_be_zero")
 _FUNCTIONS = ("counts", "work", "coordinates", "load")
@@ -51,6 +52,7 @@ def check_declaration(family: Family) -> None:
 def _try(family: Family, function: str, dtype: str) -> Any:
     """Call a function on made-up shapes. None if it turns on text that only a real table can supply."""
     shape = Shape(**dict.fromkeys(family.number_columns, np.array([64.0, 128.0])))
+    shape = on_chip(shape, TYPICAL_DEVICE.chip)
     if family.dtype:
         setattr(shape, family.dtype, dtype)
     try:

@@ -3,57 +3,71 @@
 import numpy as np
 
 from kernelscale.dtypes import precision
-from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, smooth_max
+from kernelscale.kernels.base import LAUNCH, Family, Number, Shape, Term, Work, chip_of, round_up, smooth_max
 
-TILE = 64
+# Rows of a tile. Libraries choose by shape, so the law has a term for each and the data weigh them.
+TILE, WIDE_TILE, WIDEST_TILE = 64, 128, 256
 
 
-def padded_rows(m: Number, steepest: float = 0.025) -> Number:
-    """Rows rounded up to whole tiles. Above 1,000 rows, one row adds at most the share `steepest`.
+def padded_rows(m: Number, tile: int) -> Number:
+    """Rows rounded up to whole tiles. Up to half a tile of rows run on the next power of two.
 
-    >>> [float(padded_rows(m)) for m in (128, 129, 1024, 1025, 1030)]
-    [128.0, 192.0, 1024.0, 1049.6, 1088.0]
+    >>> [float(padded_rows(m, 256)) for m in (33, 128, 129, 256, 257)]
+    [64.0, 128.0, 256.0, 256.0, 512.0]
     """
-    full = (m - 1) // TILE * TILE
-    per_row = full * steepest + np.where(full < 1000, TILE, 0)
-    return full + np.minimum((m - full) * per_row, TILE)
+    return np.where(m > tile, round_up(m, tile), 2 ** np.ceil(np.log2(m)))
 
 
-def unaligned(m: Number) -> Number:
-    """1 where m is no multiple of 4, which sends some libraries down a slower path.
+def idle_tiles(s: Shape) -> Number:
+    """The multiprocessors that the last wave of 128 by 128 tiles leaves idle.
 
-    From 1,000 rows it is ½ throughout: an average, because there one more token must not make a jump.
+    A product that would fill under half of one wave is split more finely, and so has none.
 
-    >>> [float(unaligned(m)) for m in (64, 65, 2048, 2049)]
-    [0.0, 1.0, 0.5, 0.5]
+    >>> from kernelscale.devices import Chip
+    >>> [float(idle_tiles(Shape(m=m, n=4096, _chip=Chip(132)))) for m in (256, 512, 513)]
+    [0.0, 4.0, 104.0]
     """
-    return np.where(m >= 1000, 0.5, np.where(m % 4 == 0, 0.0, 1.0))
+    multiprocessors = chip_of(s).multiprocessors
+    tiles = np.ceil(s.m / WIDE_TILE) * np.ceil(s.n / WIDE_TILE)
+    has_waves = (tiles > multiprocessors / 2) & (s.m > TILE)
+    return np.where(has_waves, round_up(tiles, multiprocessors) - tiles, 0)
 
 
 def _counts(s: Shape) -> dict[str, Number]:
-    flops = 2 * padded_rows(s.m) * smooth_max(s.n, TILE) * s.k
-    is_unaligned = unaligned(s.m)
-    return {
+    rows = round_up(s.m, TILE)
+    row_flops = 2 * smooth_max(s.n, TILE) * s.k
+    is_unaligned = np.where(s.m % 4 == 0, 0.0, 1.0)  # it sends some libraries down a slower path
+    counts = {
         "launch": 1.0,
         "input_pass": 2 * s.m * s.k,
         "realignment": is_unaligned,
-        "misalignment": flops * is_unaligned,
+        "misalignment": rows * row_flops * is_unaligned,
         "first_wave": 1.0,
         "depth": s.k,
         "weight_traffic": s.n * s.k * precision(s.gemm_dtype).stored_bytes,
         "token_traffic": 2 * s.m * (s.k + s.n),
-        "math": flops,
+        "math": rows * row_flops,
         "write_back": 2 * s.m * s.n,
+        "tile_128": np.maximum(padded_rows(s.m, WIDE_TILE) - rows, 0) * row_flops,
+        "tile_256": np.maximum(padded_rows(s.m, WIDEST_TILE) - rows, 0) * row_flops,
     }
+    if chip_of(s).multiprocessors:
+        counts["last_wave"] = 2 * idle_tiles(s) * WIDE_TILE**2 * s.k
+    return counts
 
 
-def _waves(s: Shape) -> Number:
-    """Output tiles of 128 by 128, over the range in which a last, part-filled wave of them shows.
+def _padded_size(s: Shape) -> Number:
+    """The geometric mean of the rows under each tile, and without any."""
+    padded = padded_rows(s.m, TILE) * padded_rows(s.m, WIDE_TILE) * padded_rows(s.m, WIDEST_TILE)
+    return (s.m * padded) ** 0.25
 
-    The steps between waves are sharp, so the power stretches the axis for the correction. That magnifies
-    the padding's steps too, so here they are gentler.
+
+def _output_tiles(s: Shape) -> Number:
+    """Tiles of 128 by 128, over the range in which a last, part-filled wave of them shows.
+
+    The steps between waves are sharp, so the power stretches the axis for the correction.
     """
-    return np.clip(padded_rows(s.m, 0.002) * smooth_max(s.n, TILE) / 128**2, 4, 2048) ** 6.0
+    return np.clip(round_up(s.m, TILE) * smooth_max(s.n, TILE) / WIDE_TILE**2, 4, 2048) ** 6.0
 
 
 def _work(s: Shape) -> Work:
@@ -79,7 +93,9 @@ GEMM = Family(
     dtype="gemm_dtype",
     symbols=(
         "m tokens, k inputs, n outputs, w = bytes per weight, M = m rounded up to whole tiles of 64, "
-        "u = 1 if m is no multiple of 4 and else 0, or ½ from m = 1,000"
+        "P₁₂₈ and P₂₅₆ = further rows that tiles of 128 and 256 would pad, "
+        "V = multiprocessors that the last wave of 128 × 128 tiles leaves idle, "
+        "u = 1 if m is no multiple of 4 and else 0"
     ),
     terms=(
         LAUNCH,
@@ -92,10 +108,15 @@ GEMM = Family(
         Term("token_traffic", "memory", "byte", "2·m·(k + n)", "product", "memory"),
         Term("math", "compute", "FLOP", "2·M·max(n, 64)·k", "product", "compute"),
         Term("write_back", "memory", "byte", "2·m·n", "product", "compute", extra=True),
+        Term("tile_128", "compute", "FLOP", "2·P₁₂₈·max(n, 64)·k", "product", "compute", extra=True),
+        Term("tile_256", "compute", "FLOP", "2·P₂₅₆·max(n, 64)·k", "product", "compute", extra=True),
+        Term("last_wave", "compute", "FLOP", "2·V·128²·k", "product", "compute", extra=True),
     ),
     counts=_counts,
     work=_work,
     least_work=_least_work,
     coordinates=lambda s: (s.n, s.k),
-    load=_waves,
+    load=_output_tiles,
+    padded_size=_padded_size,
+    revision=2,
 )

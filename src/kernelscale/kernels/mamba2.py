@@ -12,7 +12,8 @@ PHASES = {
     "causal_conv1d_update": "generation",
     "selective_state_update": "generation",
 }
-CONVOLUTION_BLOCK = 1024  # tokens that a thread block covers in one pass
+CONVOLUTION_BLOCK = 1024  # tokens that a thread block covers in one pass; some versions cover half
+VECTOR_TOKENS = 8  # in one 16-byte load; a shorter sequence is loaded a token at a time
 
 
 def _is_decode(s: Shape) -> bool:
@@ -47,6 +48,8 @@ def _prefill_counts(s: Shape) -> dict[str, Number]:
             "chunk_chain": passes,
             "per_sequence": s.batch_size * channels,
             "passes": s.batch_size * channels * passes,
+            "half_passes": s.batch_size * channels * np.maximum(2 * s.seq_len / CONVOLUTION_BLOCK, 1),
+            "short_loads": s.batch_size * channels * np.where(s.seq_len < VECTOR_TOKENS, 1.0, 0.0),
             "token_traffic": 4 * tokens * channels,
         }
     chain = np.maximum(s.seq_len / s.chunk_size, 1)
@@ -130,6 +133,8 @@ MAMBA2 = Family(
         Term("chunk_chain", "overhead", "chunk", "K", "kernel", "latency", extra=True),
         Term("per_sequence", "overhead", "channel", "B·C", "kernel", "work", extra=True),
         Term("passes", "memory", "pass", "B·C·max(seq_len / 1,024, 1)", "kernel", "work"),
+        Term("half_passes", "memory", "pass", "B·C·max(seq_len / 512, 1)", "kernel", "work"),
+        Term("short_loads", "overhead", "channel", "B·C if seq_len < 8", "kernel", "work", extra=True),
         Term("token_traffic", "memory", "byte", "4·T·C; scan: 2·T·(C + D + nheads)", "kernel", "work"),
         Term("state_traffic", "memory", "byte", "4·B·D·N; convolution: 4·B·d_conv·C", "kernel", "work"),
         Term("chunk_math", "compute", "FLOP", "B·K·Q·(2·Q·(N·G + D) + 4·N·D)", "kernel", "work"),

@@ -211,8 +211,17 @@ def _attention_counts(s: Shape, widths: Widths) -> dict[str, Number]:
     }
 
 
+def _unpruned_counts(s: Shape, widths: Widths) -> dict[str, Number]:
+    """The times of TensorRT-LLM's default MSA grow with the whole context, as if it pruned nothing."""
+    if (widths.name, s.kernel_source) != (_MINIMAX_M3.name, "default"):
+        return {}
+    context_bytes = 2 * widths.head_width * s.num_heads * s.batch_size * (s.isl + s.step)
+    return {"whole_cache": context_bytes, "whole_math": context_bytes * s.isl}
+
+
 def _counts(s: Shape, widths: Widths) -> dict[str, Number]:
-    return _projection_counts(s, widths) | _indexer_counts(s, widths) | _attention_counts(s, widths)
+    parts = (_projection_counts, _indexer_counts, _attention_counts, _unpruned_counts)
+    return {name: count for part in parts for name, count in part(s, widths).items()}
 
 
 def _work(s: Shape, widths: Widths, gemm_share: float = 1, index_share: float = 1) -> Work:
@@ -252,6 +261,10 @@ _PROMPT_INDEXER = (
     _on_gpu("longest_scan", "overhead", "byte", "E·i", extra=True),
 )
 _TIES = _on_gpu("ties", "overhead", "pair", "(tied scores)², where top-k compares them")
+_UNPRUNED = (
+    _on_gpu("whole_cache", "memory", "byte", "2·d·h·B·E"),
+    _on_gpu("whole_math", "compute", "FLOP", "2·d·h·T·E"),
+)
 _ATTENTION = (
     _on_gpu("longest_row", "overhead", "entry", "K", extra=True),
     _on_gpu("cache_traffic", "memory", "byte", "B·K·g·e·c"),
@@ -316,7 +329,7 @@ def _modules(kind: str, upstream: str, indexer: tuple[Term, ...]) -> tuple[Famil
 
 SPARSE_MODULES = (
     *_modules("dsa", "dsa", _INDEXER),
-    *_modules("msa", "msa", _INDEXER),
+    *_modules("msa", "msa", (*_INDEXER, *_UNPRUNED)),
     *_modules("csa", "dsv4_csa", (*_INDEXER, _TIES)),
     *_modules("hca", "dsv4_hca", ()),
 )

@@ -27,8 +27,10 @@ def unit_notes(rows: pd.DataFrame, family: Family, device: str) -> list[str]:
     for shape, positions in each_kernel(rows, family):
         ideal_ms[positions] = family.ideal_ms(shape, peaks)
     ratio = pd.Series(rows.latency.to_numpy() / (LAUNCH_MS + ideal_ms))
-    curve = number_curves(rows, family, by_labels=True)
     low, high = PLAUSIBLE
+    if ratio.between(low, high).all():
+        return []
+    curve = number_curves(rows, family, by_labels=True)
     many = max(_SHARE * len(ratio), _ROWS)
     messages = []
     for is_off, is_near in ((ratio < low, ratio < _MARGIN * low), (ratio > high, ratio > high / _MARGIN)):

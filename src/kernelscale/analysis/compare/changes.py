@@ -8,6 +8,7 @@ import pandas as pd
 from statsmodels.regression.linear_model import OLS
 
 from kernelscale.estimator import Estimator
+from kernelscale.kernels.base import on_chip
 from kernelscale.measurements.shapes import each_kernel
 
 RATIO_COLUMNS = ["shapes", "curves", "ratio", "low", "high", "p10", "p90"]
@@ -63,7 +64,7 @@ def coefficient_changes(old: Estimator, new: Estimator, shapes: pd.DataFrame) ->
     effects, growths, is_significant = [], [], []
     for before, after in zip(old.kernels, new.kernels, strict=True):
         own = shapes[(shapes[list(family.labels)] == pd.Series(before.layout.labels)).all(axis=1)]
-        counts = [family.counts(shape) for shape, _ in each_kernel(own, family)]
+        counts = [family.counts(on_chip(shape, old.chip)) for shape, _ in each_kernel(own, family)]
         law = before.law
         for term, new_ms in enumerate(after.law.coefficients_ms):
             coefficients_ms = list(law.coefficients_ms)

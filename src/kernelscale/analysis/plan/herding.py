@@ -17,16 +17,17 @@ import pandas as pd
 from scipy.spatial.distance import cdist
 
 from kernelscale._fit.kernel_fit import KernelRows, split_kernels
-from kernelscale.devices import Device
+from kernelscale.devices import TYPICAL_DEVICE, UNKNOWN_CHIP, Device
 from kernelscale.kernels import Family
 from kernelscale.kernels.base import Array
 
-ACROSS_OCTAVES, ALONG_OCTAVES = 6.0, 4.0  # over which similarity falls by e: between curves, and on one
-NEAR = 1 / 6  # of those lengths: how far one measurement's error speaks for other shapes
+ACROSS_OCTAVES, ALONG_OCTAVES = 4.0, 2.5  # over which similarity falls by e: between curves, and on one
+NEAR = 1 / 4  # of those lengths: how far one measurement's error speaks for other shapes
 KERNEL_POWER = 0.8  # a kernel with twice the shapes gets less than twice the picks
 CROWD_POWER = 0.8  # a shape's weight falls by this power of the number of its neighbours
 ROWS_FOR_A_LAW = 12
 WORST_ERROR = 5  # times the mean; one wild row must not draw the whole budget
+LAUNCH_MS = 0.004
 MAX_CURVES = 1500  # of one kernel; the work grows with their square
 
 
@@ -73,19 +74,23 @@ def _merged_curves(kernel: KernelRows) -> tuple[Array, Array]:
 
 
 def _axes(kernel: KernelRows) -> list[Array]:
-    """Each shape's size and load; and its bytes and arithmetic intensity, if the family counts those."""
+    """Each shape's padded size and load; and its ideal time and intensity, if the family counts its work.
+
+    Shapes that pad to the same tiles are alike, and so are all those whose time a launch would hide.
+    """
     family = kernel.layout.family
+    ideal_ms = LAUNCH_MS + kernel.each(lambda shape: family.ideal_ms(shape, TYPICAL_DEVICE))
     traffic = kernel.each(lambda shape: family.work(shape).bytes)
     intensity = kernel.each(lambda shape: family.work(shape).flops) / np.maximum(traffic, 1)
-    counted = [values for values in (traffic, intensity) if (values > 0).all()]
-    return [np.maximum(kernel.support.size, 0.5), kernel.each(family.load), *counted]
+    counted = [values for values in (ideal_ms, intensity) if (values > 0).all()]
+    return [np.maximum(kernel.each(family.padded_size_of), 0.5), kernel.each(family.load), *counted]
 
 
 def herd(
     family: Family, rows: pd.DataFrame, device: Device | None, budget: int, generator: np.random.Generator
 ) -> Array:
     """The positions of up to `budget` rows with a NaN `latency`, best first. A failed shape's is infinite."""
-    kernels = list(split_kernels(family, rows))
+    kernels = list(split_kernels(family, rows, device.chip if device else UNKNOWN_CHIP))
     errors = [_left_out_errors(kernel, device) for kernel in kernels]
     known = np.concatenate([error[error > 0] for error in errors])
     mean_error = known.mean() if len(known) else 1.0

@@ -31,6 +31,24 @@ _FINDINGS = {
 _COMPARED: WeakKeyDictionary[object, pd.DataFrame] = WeakKeyDictionary()
 
 
+def known_doubts(stack: Stack, source: Source, call: Call, *, audit: bool) -> list[str]:
+    """`doubts`, from the cache if they are there. Sizes are rounded, so that like shapes share an entry."""
+    sizes = find_family(call.family).sizes
+    shape = {
+        column: value if isinstance(value, str) else _rounded(value) if column in sizes else int(value)
+        for column, value in call.shape.items()
+    }
+    key = source.as_json(), call.family, shape, audit
+    rounded = call._replace(shape=shape)
+    return list(stack.remember(key, lambda: list(doubts(stack, source, rounded, audit=audit))))
+
+
+def _rounded(size: float) -> int:
+    """To two binary digits, as the tables' own sizes are: 96, 128, 192."""
+    unit = 2 ** max(int(size).bit_length() - 2, 0)
+    return int(round(size / unit) * unit)
+
+
 def doubts(stack: Stack, source: Source, call: Call, *, audit: bool = True) -> Iterator[str]:
     """What is amiss with the rows behind a call of one shape. The `audit` of those rows is the slow part."""
     family = find_family(call.family)

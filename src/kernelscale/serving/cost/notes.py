@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelscale.serving.cost.doubts import doubts
+from kernelscale.serving.cost.doubts import known_doubts
 from kernelscale.serving.cost.stack import Stack
 from kernelscale.serving.cost.timing import Timed
 from kernelscale.serving.notes import Note
@@ -50,7 +50,7 @@ def on_rows(stack: Stack, phases: list[list[Timed]], *, is_thorough: bool) -> It
         for call, source, _, basis, total_ms in phase:
             is_bounded = call.bound and basis == "transferred"  # then the nearest rows did not set its time
             if source and total_ms >= least_ms and not is_bounded:
-                for doubt in doubts(stack, source, call, audit=is_thorough):
+                for doubt in known_doubts(stack, source, call, audit=is_thorough):
                     doubted.setdefault((source.table, doubt), {})[call.name] = None
     for (table, doubt), names in doubted.items():
         yield Note(

@@ -1,23 +1,25 @@
 """One GPU, framework and version of the collection, and the estimators of its tables."""
 
+import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from kernelscale.cache import LazyFit, cached_table
+from kernelscale.cache import cached_table, remembered
 from kernelscale.devices import DEVICES, Device, find_device
 from kernelscale.dtypes import precision
 from kernelscale.errors import KernelscaleError, choices
-from kernelscale.estimator import Estimator
 from kernelscale.kernels.mla_attention import is_absorbed
 from kernelscale.labels import alike, rows_like
 from kernelscale.serving.cost.faults import find_fault
+from kernelscale.serving.cost.fits import LazyFit, find_grid
 from kernelscale.serving.model.precision import WIDE, stand_in
 from kernelscale.serving.model.step import Rows
 from kernelscale.tables.collection import Entry, data_folder, entries
@@ -45,6 +47,7 @@ SPANS = {
     "moe_a2a": "ep_size", "deepep_ll": "node_num", "deepep_normal": "node_num",
 }  # fmt: skip
 _OPEN_STACKS = 4  # each holds its tables and fits, which take 100 to 300 MB
+_OPEN_FITS = 32
 _FITTED_APART = ("head_dim", "window_size")
 _WEIGHT_COLUMNS = ("gemm_dtype", "moe_dtype", "gemm_type")
 _entries = cache(entries)  # stacks are kept too, and those of one GPU list the same folders
@@ -59,7 +62,7 @@ class Source(NamedTuple):
 
     fit: LazyFit
     table: str
-    rows: pd.DataFrame
+    row_count: int
     fused_ms: float = 0.0
     stand_in: str = ""
     read_share: float = 1.0
@@ -67,9 +70,24 @@ class Source(NamedTuple):
     replaces: str = ""
 
     @property
-    def estimator(self) -> Estimator:
-        """Fitted when it is first needed."""
-        return self.fit().estimator
+    def rows(self) -> pd.DataFrame:
+        """Read when they are first needed."""
+        return self.fit.rows
+
+    def as_json(self) -> dict[str, Any]:
+        """All but the fitted estimators, for a source whose rows are in the collection."""
+        return self._asdict() | {"fit": {"only": self.fit.only, "grid": self.fit.grid}}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Source":
+        """What `as_json` was given."""
+        return cls(**saved)._replace(fit=_lazy_fit(saved["table"], json.dumps(saved["fit"])))
+
+
+@lru_cache(maxsize=_OPEN_FITS)
+def _lazy_fit(table: str, options: str) -> LazyFit:
+    """Sources that rest on the same rows share their fits."""
+    return LazyFit(table, **json.loads(options))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +149,25 @@ class Stack:
         only = {c: value for c, value in shape.items() if isinstance(value, str) or c in _FITTED_APART}
         key = family, wanted, *only.items()
         if key not in self._sources:
-            self._sources[key] = None if self.lacks(family) else self._fit(family, only, wanted)
+            saved = self.remember(key, lambda: self._source_as_json(family, only, wanted))
+            self._sources[key] = saved and Source.from_json(saved)
         return self._sources[key]
+
+    def remember(self, key: object, compute: Callable[[], Any]) -> Any:
+        """Keep what was worked out from the tables in the cache, so that the next run need not read them."""
+        return remembered(repr((self._identity, key)), compute)
+
+    @cached_property
+    def _identity(self) -> str:
+        """Its tables and those that may stand in for them, by their files' sizes and times of change."""
+        gpus = {self.device.name, *(name.partition("/")[0] for name in self.tables.values())}
+        paths = [entry.path for gpu in sorted(gpus) for entry in _entries(data_folder(), gpu)]
+        files = [(str(path), *attrgetter("st_size", "st_mtime_ns")(path.stat())) for path in paths]
+        return repr((self.name, self.device, dict(self.tables), self.replaces_faults, files))
+
+    def _source_as_json(self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...]) -> Any:
+        source = None if self.lacks(family) else self._fit(family, only, wanted)
+        return source and source.as_json()
 
     def _fit(self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...]) -> Source | None:
         table = self.tables[family]
@@ -171,7 +206,8 @@ class Stack:
         if fault and self.replaces_faults and (sound := self._lent(family, only, wanted)):
             why = f"The rows of {table} {fault}. The rows of {sound.table} stand in."
             return sound._replace(stand_in=f"{why} {sound.stand_in}".strip(), replaces=table)
-        return Source(LazyFit(table, kept), table, rows, fused_ms, noted, fault=fault)
+        fit = LazyFit(table, kept, grid=find_grid(family, rows))
+        return Source(fit, table, len(rows), float(fused_ms), noted, fault=fault)
 
     def _lent(self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...]) -> Source | None:
         """The newest sound rows of the same kernel on this GPU, from any framework."""

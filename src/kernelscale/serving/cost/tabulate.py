@@ -18,10 +18,10 @@ def _octaves(parts: int) -> Array:
     return np.unique([0, *points.ravel().astype(int)])
 
 
-# A GEMM's time jumps just past a tile, and graphs come in multiples of 8, so small steps get many points.
-_TOKENS = np.unique(
-    [*range(16), *range(16, 521, 8), *range(576, 1024, 64), *range(520, 1024, 128), *_octaves(4)]
-)
+# A GEMM's time jumps just past a tile, and graphs come in multiples of 8, so each edge has a point
+# on both sides.
+_TILE_EDGES = np.array([*range(64, 1024, 64), *range(1024, 8193, 128)])
+_TOKENS = np.unique([*range(16), *range(16, 521, 8), *_TILE_EDGES, *(_TILE_EDGES + 1), *_octaves(4)])
 _FLAG = np.array([0, 1])
 _LATTICES = {
     "dense": (_FLAG, _TOKENS),

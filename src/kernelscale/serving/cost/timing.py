@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from kernelscale._fit.support import BASES, Basis
-from kernelscale.cache import fit_together
 from kernelscale.devices import Device
 from kernelscale.estimator import Estimator, answer_arrays
 from kernelscale.kernels import Shape, find_family
 from kernelscale.kernels.all_to_all import NETWORK_SLOWDOWN
 from kernelscale.kernels.base import Array, Family, Number
+from kernelscale.serving.cost.fits import fit_together
 from kernelscale.serving.cost.network import between_nodes_ms
 from kernelscale.serving.cost.stack import SPANS, Source, Stack
 from kernelscale.serving.cost.wide_experts import wide_source
@@ -36,8 +36,9 @@ class Timed(NamedTuple):
 def fit_ahead(stack: Stack, calls: list[Call]) -> None:
     """Fit the tables of the calls within a node side by side, the largest first."""
     near = [call for call in calls if np.any((call.calls != 0) & (call.gpus <= stack.device.node_gpus))]
-    sources = [source for call in near if (source := _source(stack, call))]
-    fit_together(source.fit for source in sorted(sources, key=lambda source: -len(source.rows)))
+    timed = [(source, call) for call in near if (source := _source(stack, call))]
+    timed.sort(key=lambda pair: -pair[0].row_count)
+    fit_together((source.fit, block) for source, call in timed for block, _ in source.fit.blocks(call.shape))
 
 
 def time_call(stack: Stack, call: Call, steps: int) -> Timed:
@@ -91,9 +92,16 @@ def _time_on(stack: Stack, call: Call, steps: int) -> Timed:
         latency_ms[made] = analytic_ms(stack.device, call.family, shape)
     else:
         shape, places = _distinct(shape)
-        table_ms, table_basis = fastest(source.estimator, shape)
-        if source.read_share < 1:
-            table_ms = _narrowed_ms(table_ms, source, stack.device, call.family, shape)
+        table_ms, table_basis = np.empty(places.max() + 1), np.empty(places.max() + 1, object)
+        for block, own in source.fit.blocks(shape):
+            part = {
+                column: value if isinstance(value, str) else value[own] for column, value in shape.items()
+            }
+            table_ms[own], table_basis[own] = fastest(source.fit(block), part)
+            if source.read_share < 1:
+                table_ms[own] = _narrowed_ms(
+                    table_ms[own], source.fit(block), source.read_share, stack.device, part
+                )
         latency_ms[made] = np.maximum(table_ms - source.fused_ms, LAUNCH_MS)[places]
         basis[made] = "transferred" if source.stand_in or call.stand_in else table_basis[places]
     return Timed(call, source, latency_ms, basis, latency_ms * calls)
@@ -179,16 +187,18 @@ def fastest(estimator: Estimator, shape: dict[str, Any]) -> tuple[Array, Array]:
     return latency_ms[best, rows], np.array(BASES, object)[basis[best, rows]]
 
 
-def _narrowed_ms(wide_ms: Array, source: Source, device: Device, family: str, shape: dict[str, Any]) -> Array:
+def _narrowed_ms(
+    wide_ms: Array, estimator: Estimator, read_share: float, device: Device, shape: dict[str, Any]
+) -> Array:
     """The time with narrower weights than were timed: fewer bytes, which no longer hide the arithmetic.
 
     Against the INT4 and INT8 GEMMs of a100_sxm/trtllm, the median error is 12% and 10%.
     """
-    kernel = max(source.estimator.kernels, key=lambda kernel: len(kernel.support.size))
+    kernel = max(estimator.kernels, key=lambda kernel: len(kernel.support.size))
     timed = shape | dict(kernel.layout.labels)
-    memory_share = answer_arrays(source.estimator, timed).memory_share
-    saved_ms = wide_ms * memory_share * (1 - source.read_share)
-    kind = find_family(family)
+    memory_share = answer_arrays(estimator, timed).memory_share
+    saved_ms = wide_ms * memory_share * (1 - read_share)
+    kind = estimator.family
     s = _as_shape(kind, timed)
     compute_ms = device.peak_ms(kind.work(s).flops, "FLOP", kind.dtype_of(s))
     return np.asarray(np.minimum(wide_ms, wide_ms - saved_ms + compute_ms))

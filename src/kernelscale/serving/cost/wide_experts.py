@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from kernelscale.cache import LazyFit
 from kernelscale.kernels import find_family
+from kernelscale.serving.cost.fits import LazyFit
 from kernelscale.serving.cost.stack import Source, Stack
 from kernelscale.serving.model.step import Call
 from kernelscale.tables.collection import data_folder, version_order
@@ -40,4 +40,4 @@ def _source(folder: Path, family: str, labels: tuple[str | int, ...]) -> Source 
         ["device", *find_family("moe").labels, "distribution", *find_family("moe").dimensions, "latency"]
     ]
     name = "/".join([folder.parts[-3], folder.name, path.parent.name, path.stem.removesuffix("_perf")])
-    return Source(LazyFit(rows, {}, "moe"), name, rows)
+    return Source(LazyFit(rows, {}, "moe"), name, len(rows))

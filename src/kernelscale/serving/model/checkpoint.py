@@ -47,8 +47,6 @@ def read_precision(config: Scheme) -> Dtypes:
         config = {**(config.get("text_config") or {}), **{k: v for k, v in config.items() if v is not None}}
         scheme = _find_scheme(config)
         dtypes = _weights({"expert_dtype": config.get("expert_dtype"), **scheme})
-        for rule in dtypes.rules:
-            regex.compile(rule.pattern)
         states = tuple((key, str(config[key])) for key in _STATE_KEYS if config.get(key, "auto") != "auto")
         return dtypes._replace(cache=_cache(scheme), declared_states=states)
     except KernelscaleError:
@@ -245,7 +243,7 @@ def _regex(pattern: str) -> str:
             "can take for ever. Simplify it, or list the modules by name."
         )
     rootless = re.sub(r"^\^?(?:\.\*)?(?:(?:model|language_model|backbone)\\?\.(?![*+?{]))+", "", pattern)
-    return f"(?:{rootless}).*"
+    return regex.compile(f"(?:{rootless}).*").pattern  # a malformed one is refused here, with its config
 
 
 _READERS: dict[str, Callable[[Scheme], Dtypes]] = {
