@@ -7,6 +7,10 @@ to a seeded sample of whole curves, and every method gets the same rows. `comput
 but its table has one positive latency. The scoring kernels were run twice: a made-up roofline
 prompted the search's test of squares after the first run.
 
+Both groups set the constants of the intervals beyond the data. The `further` tables test those intervals, and
+guided nothing of the generic family: for each other family with a hand-written law, the last of its tables
+that is not in `guided.txt`, fitted as generic.
+
 Vidur's profiles are not ours to ship. Give `--vidur MLP ALL_REDUCE`: the H100 files `mlp.csv` and
 `all_reduce.csv` of github.com/microsoft/vidur at 7d475133 (MIT). Without them, their published rows stay.
 """
@@ -17,9 +21,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from joblib import Parallel, delayed
 
 import kernelscale as ks
 from benchmarks.scoring import RESULTS, write
+from benchmarks.sweep import GUIDED
 from kernelscale.analysis.baselines import interpolate, spline
 from kernelscale.holdouts import fit_and_predict, holdouts, metrics, predict_fold
 from kernelscale.measurements import read_measurements
@@ -28,6 +34,7 @@ from kernelscale.tables import BUNDLED
 from kernelscale.tables.collection import data_folder
 
 MAX_ROWS = 3000
+FURTHER_KERNELS = 2
 HOLDOUTS = ("gaps", "beyond")
 METHODS = {"generic": fit_and_predict, "spline": spline, "interpolation": interpolate}
 KINDS = {
@@ -61,6 +68,18 @@ def vidur_tables(role: str, paths: list[Path]) -> Iterator[tuple[str, pd.DataFra
                 yield operation, shapes.assign(latency=profile[median])
 
 
+def further_tables() -> Iterator[tuple[str, pd.DataFrame]]:
+    """Of a table with many kernels, only the rows of the `FURTHER_KERNELS` largest."""
+    tables = ks.catalogue()
+    tables = tables[~tables.name.isin(GUIDED) & ~tables.family.isin(BUNDLED)]
+    for name in tables.drop_duplicates("family", keep="last").name:
+        ready = read_measurements(name)
+        kernel = ready.rows.groupby(list(ready.family.text_columns)).ngroup()
+        rows = ready.rows[kernel.isin(kernel.value_counts().index[:FURTHER_KERNELS])]
+        rows.attrs = {}
+        yield name, rows
+
+
 def score(table: pd.DataFrame, written: str | None = None) -> Iterator[dict[str, object]]:
     """Each method on each hold-out. With a `written` family, the splits are its own, and its law competes."""
     ready = read_measurements(table, written or "generic")
@@ -79,6 +98,14 @@ def score(table: pd.DataFrame, written: str | None = None) -> Iterator[dict[str,
             yield about | metrics(found) | {"law_mean": 100 * law_error.mean()}
 
 
+def score_table(source: str, role: str, name: str, table: pd.DataFrame) -> pd.DataFrame:
+    """The published rows of one table."""
+    about = {"source": source, "role": role, "table": name}
+    own = pd.DataFrame(about | row for row in score(table, name if source == "bundled" else None))
+    print(name, own.pivot_table("mean", "holdout", "method").round(1), sep="\n", flush=True)
+    return own
+
+
 def main() -> None:
     """Write `generic.csv`."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -88,12 +115,8 @@ def main() -> None:
     for role in KINDS:
         tables += [("collection", role, *pair) for pair in collection_tables(role)]
         tables += [("vidur", role, *pair) for pair in vidur_tables(role, vidur)]
-    scores = []
-    for source, role, name, table in tables:
-        about = {"source": source, "role": role, "table": name}
-        own = pd.DataFrame(about | row for row in score(table, name if source == "bundled" else None))
-        print(name, own.pivot_table("mean", "holdout", "method").round(1), sep="\n", flush=True)
-        scores.append(own)
+    tables += [("collection", "further", *pair) for pair in further_tables()]
+    scores = Parallel(n_jobs=2)(delayed(score_table)(*one) for one in tables)
     if not vidur:
         scores.append(pd.read_csv(RESULTS / "generic.csv").query("source == 'vidur'"))
     write("generic", pd.concat(scores))

@@ -1,22 +1,10 @@
 """Planned, random and thinned sweeps, replayed on measured tables: `python -m benchmarks.planning`.
 
-The planner was designed on the bundled moe, prefill_attention and mla_decode, and on these of `guided.txt`:
+The planner was designed on the bundled moe, prefill_attention and mla_decode, and on tables of `guided.txt`.
 
-    a100_sxm/trtllm/1.0.0       moe, gemm, prefill_attention
-    b200_sxm/sglang/0.5.14      moe
-    b200_sxm/trtllm/1.3.0rc20   moe
-    b300_sxm/trtllm/1.3.0rc20   decode_attention
-    gb300/sglang/0.5.14         prefill_attention, decode_attention
-    gb300/trtllm/1.3.0rc20      gemm
-    gb300/vllm/0.24.0           moe
-    h200_sxm/sglang/0.5.14      gemm
-    h200_sxm/trtllm/1.3.0rc20   decode_attention, gemm
-    h200_sxm/vllm/0.24.0        gemm
-    l40s/sglang/0.5.14          moe
-    rtx_pro_6000_server/vllm/0.24.0   prefill_attention
-
-Those in `OTHERS` are from other stacks, and were named before that work. They scored one earlier design, and
-chose no setting: do not tune anything on them. Large ones are cut to whole curves.
+Those in `OTHERS` are from other stacks, and were named before that work. They scored two earlier designs, and
+chose no setting. `further_tables` adds one of each other large family by a rule. Do not tune anything on
+either. Large ones are cut to whole curves.
 """
 
 import pandas as pd
@@ -24,6 +12,7 @@ import pandas as pd
 import kernelscale as ks
 from benchmarks.other_tables import thin
 from benchmarks.scoring import write
+from benchmarks.sweep import GUIDED
 from kernelscale.analysis.plan_replay import replay
 
 BUNDLED = ("moe", "prefill_attention")
@@ -43,6 +32,14 @@ OTHERS = (
 )
 SHARE, MORE_SHARES = 0.05, (0.01, 0.02, 0.1, 0.2)
 SEEDS, MORE_SEEDS = 10, 3
+FEWEST_ROWS = 2000
+
+
+def further_tables() -> list[str]:
+    """For each family that `OTHERS` lacks, its first table that guided nothing and has enough rows."""
+    tables = ks.catalogue().query("rows >= @FEWEST_ROWS")
+    is_named = tables.family.isin([name.rpartition("/")[2] for name in OTHERS])
+    return tables[~is_named & ~tables.name.isin(GUIDED)].drop_duplicates("family").name.tolist()
 
 
 def replay_table(name: str) -> pd.DataFrame:
@@ -61,9 +58,10 @@ def replay_table(name: str) -> pd.DataFrame:
 
 def main() -> None:
     """Write `planning.csv` and `planning_more.csv`."""
-    runs = pd.concat(map(replay_table, BUNDLED + OTHERS)).set_index(["table", "role"]).round(3).reset_index()
+    names = [*BUNDLED, *OTHERS, *further_tables()]
+    runs = pd.concat(map(replay_table, names)).set_index(["table", "role"]).round(3).reset_index()
     # The first file has the families of the bundled tables, and the second has the others.
-    is_known = runs.table.str.endswith(BUNDLED)
+    is_known = runs.table.str.rpartition("/")[2].isin(BUNDLED)
     write("planning", runs[is_known])
     write("planning_more", runs[~is_known])
 

@@ -51,7 +51,7 @@ def run(line: str, cache: str) -> tuple[float, float]:
         with suppress(psutil.NoSuchProcess):  # it ended while we looked
             family = [process, *process.children(recursive=True)]
             peak_bytes = max(peak_bytes, sum(one.memory_info().rss for one in family))
-        time.sleep(0.1)
+        time.sleep(0.02)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, line)
     return time.perf_counter() - start, peak_bytes / 1e9
@@ -70,6 +70,8 @@ def serving_commands() -> list[Row]:
     """`model` and `size`. The peer's `recommend` searches one stack."""
     model_s = first_s(f"kernelscale model {MODEL}", REPEATS)
     peer_model_s = first_s(f"aiconfigurator cli estimate --model-path {PEER_MODEL}", REPEATS)
+    with TemporaryDirectory() as cache:
+        cached_s = min(run(f"kernelscale model {MODEL}", cache)[0] for _ in range(1 + REPEATS))
     stack_s = first_s(f"kernelscale size {SIZE} {ONE_STACK}")
     peer_stack_s = first_s(f"aiconfigurator cli recommend --model-path {PEER_SIZE} {PEER_STACK}")
     with TemporaryDirectory() as cache:
@@ -77,6 +79,7 @@ def serving_commands() -> list[Row]:
         warm_s = min(run(f"kernelscale size {SIZE_AGAIN}", cache)[0] for _ in range(REPEATS))
     return [
         Row("model", "The model command, nothing cached", "s", model_s, peer_model_s, most=peer_model_s),
+        Row("model_cached", "The model command, cached", "s", cached_s, most=1.3),
         Row("size_stack", "Size on one stack, nothing cached", "s", stack_s, peer_stack_s, most=peer_stack_s),
         Row("size_cold", "Size on twelve stacks, nothing cached", "s", cold_s, most=120),
         Row("size_warm", "Size on twelve stacks, fitted", "s", warm_s, most=10),

@@ -80,10 +80,10 @@ def main(learn: Annotated[bool, typer.Option(help="Print the prior, and write no
     if learn:
         names = draw(GUIDED, TABLES_TO_LEARN_FROM)
     else:
-        names = [
-            *BUNDLED,
-            *draw([name for name in ks.catalogue().name if name not in GUIDED], TABLES_TO_TEST),
-        ]
+        new = [name for name in ks.catalogue().name if name not in GUIDED]
+        collectives = [name for name in new if name.endswith(("/nccl", "/custom_allreduce"))]
+        # A collective has one column to hide and few rows, so all its tables are scored.
+        names = list(dict.fromkeys([*BUNDLED, *draw(new, TABLES_TO_TEST), *collectives]))
     rows = pd.concat(Parallel(n_jobs=2)(map(delayed(trials), names)), ignore_index=True)
     if learn:
         print(dict(zip(RISKS, learn_prior(rows).round(3).tolist(), strict=True)))

@@ -110,7 +110,8 @@ folded("The figure's numbers, in percent", markdown_table(cells, formats=dict.fr
 # ### On tables that we did not tune on
 #
 # Two more sets come from [the collection](collection.ipynb), by seeded rules that look only at file paths.
-# We saw their scores as the work went on, but shaped no law or setting to them.
+# We saw their scores as the work went on, but shaped no law or setting to them. The same kernels on other
+# GPUs did guide some laws, as `benchmarks/guided.txt` lists.
 #
 # - **Others:** two tables of each bundled family, from another GPU, and another framework where there is one.
 # - **GEMM, decode:** two tables of GEMM for each framework, and two of decode attention.
@@ -247,7 +248,8 @@ say(f"The lowest coverage is {worst.coverage:.0f}%, in {code(worst.holdout)} on 
 # which is zero at the measured value and grows with each octave. We learned it by hiding whole columns of the
 # tables in `benchmarks/guided.txt`, and the bundled tables guided its form. A *trial* fits one kernel at one
 # value of a column, and scores all the other values. `make bench` runs two for every column, also on tables
-# that played no part in the prior. If a column matters to you, measure a second value.
+# that played no part in the prior. A collective has a wider prior for its number of GPUs, and the widest over
+# PCIe. If a column matters to you, measure a second value.
 
 # %% tags=["show-input"]
 trials = published("unvaried")
@@ -256,13 +258,15 @@ held = trials.groupby("set")[["coverage", "plain_coverage"]].mean()
 
 # %%
 lowest = trials.loc[trials.coverage.idxmin()]
+by_family = trials.groupby("family").coverage.mean()
 say(f"""
     Over {count((trials.set == "New").sum(), "trial")} on new tables, the interval holds
     **{held.coverage.New:.0f}%** of the rows, and {held.plain_coverage.New:.0f}% without the prior; on the
     bundled ones, {held.coverage.Bundled:.0f}%. In the median trial it is {trials.width.median():.0f}% wide,
     for an error of {trials["median"].median():.0f}%. It holds under half in
     {percent((trials.coverage < 50).mean())} of the trials, down to {lowest.coverage:.0f}% along
-    {code(lowest.column)} in {code(lowest.table)}.
+    {code(lowest.column)} in {code(lowest.table)}. For NCCL it holds {by_family.nccl:.0f}%, and for the
+    frameworks' own all-reduce {by_family.custom_allreduce:.0f}%.
 """)
 
 # %% [markdown]

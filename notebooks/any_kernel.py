@@ -84,6 +84,11 @@ say(f"At the largest size, {code(largest.term)} leads, with {duration(largest.co
 # The [correction and intervals](laws.ipynb) are those of every family. Each hold-out, whether it calibrates
 # an interval or scores the method, repeats the whole search without its hidden rows.
 #
+# Beyond the data, the law itself is in doubt. So the fit also keeps the *rivals*: the other laws whose
+# held-out error came within about 15% of the best, with squares and rooflines among them. They agree on the
+# measured shapes and part ways further out, and each end of the interval moves towards the furthest rival on
+# its side. A cost that has not yet shown can only add time, so the upper end is usually the further one.
+#
 # ## Which column is what?
 #
 # | A column that | Is |
@@ -106,7 +111,8 @@ say(f"At the largest size, {code(largest.term)} leads, with {duration(largest.co
 # We hid every third size (*between*), or all but the first eighth of the range (*beyond*), of real kernels
 # that have no family here. They are other kinds in the collection, and operations that
 # [Vidur](https://github.com/microsoft/vidur) profiled on an H100. Before any was opened, they were split into
-# those that guided the search's design and those that score it. There are two rivals, both on log axes:
+# those that guided the search's design and those that score it.
+# We compare with two methods, on log axes:
 #
 # - a **spline**: a natural cubic spline in each size, with the product of each two, fitted by least squares;
 # - **interpolation**: straight lines between the points of the nearest measured curve.
@@ -161,13 +167,43 @@ show_table(
 # %%
 behind = ratios.interpolation["gaps"] > 1
 worst = errors.generic["beyond"].idxmax()
-narrow = ours.coverage[ours.coverage < 80]
-missed = listed(f"{percent(v / 100)} for {code(name)} {TESTS[h].lower()}" for (h, name), v in narrow.items())
 say(f"""
     Between sizes, interpolation is ahead on **{behind.sum()} of {len(behind)}** kernels. Beyond them, the
-    worst is {code(worst)}, which is off by {percent(errors.generic["beyond", worst] / 100)}. In
-    {(ours.coverage > 98).sum()} of {len(ours)} tests the interval held over 98% of the rows, and in
-    {len(narrow)} it held under 80%{missed and f": **{missed}**"}.
+    worst is {code(worst)}, which is off by {percent(errors.generic["beyond", worst] / 100)}.
+""")
+
+# %% [markdown]
+# ### Do the intervals hold beyond the data?
+#
+# Both groups of kernels set the constants of these intervals, so their coverage is in sample. The test is a
+# third group that guided nothing: one table of each other family in the collection, fitted as generic.
+
+# %% tags=["show-input"]
+beyond = scores.query("method == 'generic' and holdout == 'beyond'")
+coverage = beyond.groupby("role").coverage.agg(["size", "mean", "min"])
+
+# %%
+ROLES = {"guiding": "Guiding", "scoring": "Scoring", "further": "Further, held out"}
+by_role = beyond.groupby("role")
+held = {
+    "Tables": coverage["size"],
+    "Mean coverage": coverage["mean"] / 100,
+    "Worst": coverage["min"] / 100,
+    "Under 80%": by_role.coverage.agg(lambda own: (own < 80).sum()),
+    "Over 98%": by_role.coverage.agg(lambda own: (own > 98).sum()),
+    "Median width": by_role.width.median() / 100,
+}
+show_table(
+    pd.DataFrame(held).loc[list(ROLES)].rename(index=ROLES).rename_axis("Kernels"),
+    "The share of hidden rows inside the 90% interval. A width is the interval's length over the estimate.",
+    formats=dict.fromkeys(["Mean coverage", "Worst", "Median width"], percent),
+)
+further = beyond[beyond.role == "further"].set_index("table")
+narrowest = further.coverage.idxmin()
+say(f"""
+    On the held-out tables the interval holds **{percent(further.coverage.mean() / 100)}** of the rows. The
+    worst is {code(narrowest)}, with {percent(further.coverage.min() / 100)}; its estimates are off by
+    {percent(further["mean"][narrowest] / 100)}.
 """)
 
 # %% [markdown]

@@ -200,9 +200,16 @@ say(f"""
 
 # %% [markdown]
 # Where a kernel is hard on several GPUs under one release, our law misses something in that software, or in
-# how it was timed. Our guess is that it changes its tile size or algorithm near the edge of the training
-# rows, and the law takes a step for a slope. We have not confirmed that on a GPU. Either way, a good score
-# under one release says little of [the next](across_versions.ipynb): score the table again when you upgrade.
+# how it was timed. The residuals show these patterns; we have not confirmed their causes on a GPU.
+#
+# - **TensorRT-LLM 1.3.0rc23's MoE** is slow over a range of middling batches and then recovers. A fit that
+#   ends inside that range takes the hump for a slope.
+# - **Its MSA prefill on B200 and B300** jumps between fast and slow from one size to the next, as stalls of
+#   the host would. No law can follow that.
+# - **A custom all-reduce** changes its algorithm at a large message, which smaller ones do not reveal.
+#
+# So a good score under one release says little of [the next](across_versions.ipynb): score the table again
+# when you upgrade.
 #
 # ## Run it yourself
 #

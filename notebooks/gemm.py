@@ -145,9 +145,13 @@ else:
 # ## A law for any layer
 #
 # Our [law](laws.ipynb) is the sum by hand with fitted rates: a launch, then the slower of memory and
-# arithmetic, with tokens rounded up to whole tiles. Its correction follows the number of output tiles, which
-# run in *waves* over the GPU's cores. Trust it least for a very narrow layer with a very long input, which a
-# library can split along that input.
+# arithmetic. It has a term for the rows that tiles of 64, 128 and 256 tokens would pad, and the data weigh
+# them, since a table does not say which tile ran.
+#
+# It also counts *waves*. Each of an H200's 132 multiprocessors works on one tile at a time. With 512 tokens
+# and 4,096 outputs there are 4 × 32 = 128 tiles of 128 × 128, which is one wave. The 513th token makes 160
+# tiles and a second wave, in which 104 multiprocessors idle. Trust the law least for a very narrow layer with
+# a very long input, which a library can split along that input.
 
 # %% tags=["show-input"]
 only = ["gemm_dtype"] if rows.gemm_dtype.nunique() > 1 else []  # a part fits sooner
@@ -155,10 +159,8 @@ model = ks.cached_fit(table, **dict.fromkeys(only, gemm_dtype))
 print(model.estimate(**shape))
 
 # %% [markdown]
-# **The estimate can miss a cliff, even one that it was fitted to.** Below 1,000 tokens the law steps by one
-# tile's arithmetic, and a kernel may lose more. Above, it spreads each step over several tokens, so that a
-# search over batches meets no jump. Where the table has your size, read `measured_ms`. Here is our layer, in
-# the precision with the largest step.
+# So the estimate steps where the kernel does. Here is our layer on both sides of two edges, in the precision
+# with the largest step. Where the table has your exact size, `measured_ms` gives its measurement.
 
 # %%
 from kernelscale.publish.laws import fold_law
@@ -173,6 +175,37 @@ show_table(sides, f"In {code(jumpy)}, in sample.", formats={"Measured": duration
 fold_law(model, **shape)
 
 # %% [markdown]
+# ### Can it foresee a step that it has not seen?
+#
+# We hid the sizes one token past a multiple of 64, in six tables that did not guide the law. The first test
+# hides every other such size in turn. The second hides them all, so that the fit has never seen a step. The
+# third hides every third size of any kind. The law *without steps* has tiles of 64 only, and no waves.
+
+# %% tags=["show-input"]
+from kernelscale.experiments.scorecard import published
+
+edge_scores = published("edges")  # python -m benchmarks.edges writes it
+edge_errors = edge_scores.pivot_table("mean", "holdout", "method") / 100
+
+# %%
+TESTS = {"edges": "Half of the edges", "all edges": "All edges", "gaps": "Any size"}
+METHODS = {"kernelscale": "Ours", "without steps": "Without steps", "aiconfigurator": "AIConfigurator"}
+shown = edge_errors.loc[list(TESTS), list(METHODS)].rename(index=TESTS, columns=METHODS)
+show_table(
+    shown.rename_axis("Hidden"),
+    "Mean held-out error, averaged over the tables.",
+    formats=dict.fromkeys(shown, lambda error: percent(error, 1)),
+)
+by_table = edge_scores.query("holdout == 'edges'").pivot_table(["mean", "p90"], "table", "method")
+kept = by_table["mean", "kernelscale"] / by_table["mean", "without steps"]
+say(f"""
+    With half of the edges hidden, counting tiles and waves leaves {percent(kept.min())} to
+    {percent(kept.max())} of a table's error. In the median table, one row in ten is still off by over
+    {percent(by_table["p90", "kernelscale"].median() / 100)}. A library can also change its kernel at an edge,
+    which no count foresees.
+""")
+
+# %% [markdown]
 # ## What carries over?
 #
 # `make bench` takes the same measures in every GEMM table of [the collection](collection.ipynb). Each dot is
@@ -180,7 +213,6 @@ fold_law(model, **shape)
 
 # %% tags=["show-input"]
 from kernelscale.devices import find_device
-from kernelscale.experiments.scorecard import published
 
 counted = published("findings_gemm")
 knees = counted.query("finding == 'knee in tokens' and case == 'bf16'")

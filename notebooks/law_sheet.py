@@ -76,12 +76,12 @@ worked = law.estimate(**kernel, num_tokens=256, num_heads=128)
 alone_us, traffic_bytes = 1000 * steps.alone_ms, steps["count"].token_traffic
 p = law.summary().kernels.set_index(list(kernel)).sharpness[tuple(kernel.values())]
 say(f"""
-    Its `token_traffic` is {number(traffic_bytes / 1e6)} MB, which at
+    Its `token_traffic`, the part that misses the L2 cache, is {number(traffic_bytes / 1e6)} MB, which at
     {number(traffic_bytes / alone_us.token_traffic / 1e6)} TB/s takes {number(alone_us.token_traffic)} µs.
     With the other terms and $p$ = {p:.2f}, the law gives {number(alone_us.launch)} +
     roofline({number(alone_us.first_wave)}, {number(alone_us.weight_traffic)} +
-    {number(alone_us.token_traffic)}, {number(alone_us["math"])}) = {duration(worked.latency_ms)}. The
-    measurement is {duration(worked.measured_ms)}.
+    {number(alone_us.token_traffic)} + {number(alone_us.l2_traffic)}, {number(alone_us["math"])}) =
+    {duration(worked.latency_ms)}. The measurement is {duration(worked.measured_ms)}.
 
     The sheet has {count(sum(len(fit.kernels) for fit in laws.values()), "law")}. A dash is a term that the
     kernel lacks, or that never reaches {percent(NEGLIGIBLE)} of its time.

@@ -144,9 +144,9 @@ for name, refit_ms in refits.items():
 # ## The package's law
 #
 # `kernelscale` fits the same way, with a few more terms for each family. Here weights and tokens get a
-# bandwidth each, and arithmetic is padded to a tile of 64 tokens. `launch` is always paid, while `first_wave`
-# hides behind the work once there is enough. A weak pull towards plausible values settles what the rows leave
-# open.
+# bandwidth each, tokens that fit in the L2 cache get a cost of their own, and arithmetic is padded to a tile
+# of 64 tokens. `launch` is always paid, while `first_wave` hides behind the work once there is enough. A weak
+# pull towards plausible values settles what the rows leave open.
 
 # %% tags=["show-input"]
 model = ks.cached_fit(table)

@@ -117,7 +117,8 @@ else:
 # ## A law with a knee
 #
 # A sum of floor and bytes bends too gently. Our [law](laws.ipynb) lets part of the floor overlap with the
-# traffic, and the *estimate* adds a local correction.
+# traffic. It also knows the size of the GPU's L2 cache: the benchmark's tokens stay there while they fit, and
+# the time steps up when they no longer do. The *estimate* adds a local correction.
 
 # %% tags=["show-input"]
 model = ks.cached_fit(table)

@@ -79,9 +79,10 @@ say(f"""
 # that *thinned*.
 #
 # The planner carries the idea across curves. Two shapes count as similar if their curves are, and more so at
-# a like size, memory traffic or arithmetic intensity. Each pick goes to the neighbourhood that is furthest
-# behind its share of the picks, a rule known as kernel herding. So if the slot ends early, what you have is
-# still a plan. The edges of the grid, where a shape has few neighbours to learn from, get a larger share.
+# a like size after padding to tiles, a like time at the GPU's peak rates, or a like arithmetic intensity.
+# Each pick goes to the neighbourhood that is furthest behind its share of the picks, a rule known as kernel
+# herding. So if the slot ends early, what you have is still a plan. The edges of the grid, where a shape has
+# few neighbours to learn from, get a larger share.
 # Each kernel, such as one precision on one backend, gets a row before any gets a second.
 #
 # One thing cannot be known in advance: where the kernel behaves oddly. If you can measure *in rounds*, pass
@@ -91,8 +92,8 @@ say(f"""
 # ## Does planning beat chance?
 #
 # We replay 5% of each table, with ten seeds: planned in one call, in three rounds, thinned, and drawn at
-# random. The planner was tuned on three bundled tables and sixteen of the collection. Those below are from
-# other stacks, and were named before that work. They scored one earlier design, and chose no setting. Large
+# random. The planner was tuned on three bundled tables and some of `benchmarks/guided.txt`. Those below
+# guided nothing: twelve were named before that work, and a rule adds one for each other large family. Large
 # ones were cut to a sample of whole curves.
 
 # %%
@@ -115,14 +116,14 @@ new = new.assign(ratio=new["mean"] / new.table.map(mean_error.Random))
 ax = sns.pointplot(
     new[new.strategy != "Random"], x="ratio", y="table", order=ratio.index,
     hue="strategy", palette=COLOURS, errorbar="se", dodge=0.5, linestyle="none",
-    ax=plots.figure(height=5.2),
+    ax=plots.figure(height=9),
 )  # fmt: skip
 ax.axvline(1, color="black", linewidth=0.8)
 ax.set(xlabel="Mean error, over that of a random choice", ylabel="")
 ax.set_yticks(range(len(ratio)), ["\n".join(t.rsplit("/", 1)) for t in ratio.index])
 plots.legend(ax, loc="lower right")
 caption = "With 5% measured. A bar is one standard error over seeds."
-show_figure(ax, caption, "The planned dots lie left of chance, on every table.")
+show_figure(ax, caption, "Most planned dots lie left of chance.")
 
 # %%
 average = ratio.mean()
