@@ -10,7 +10,7 @@ RATE_UNITS = {"byte": ("TB/s", 1e-9), "FLOP": ("TFLOP/s", 1e-9), "link byte": ("
 
 
 class Chip(NamedTuple):
-    """What sets the steps in a kernel's time: the streaming multiprocessors (SMs), and the L2 cache in MiB.
+    """What sets the steps in a kernel's time: its streaming `multiprocessors`, and its L2 cache in `l2_mib`.
 
     A 0 stands for an unknown figure. A law then leaves out the terms that need it.
 

@@ -58,3 +58,10 @@ def test_a_table_with_new_names_fits_and_is_not_called_impossible(names):
 def test_a_table_that_names_no_kernel_is_refused():
     with pytest.raises(ks.KernelscaleError, match="must name the kernel"):
         ks.fit(ks.load("mamba2").drop(columns="kernel_source"))
+
+
+def test_a_cost_that_no_row_pays_does_not_explode_where_it_would_apply():
+    table = ks.load("mamba2").query("kernel_source == 'causal_conv1d_fn'")
+    others = table[~table.seq_len.between(16, 512)].query("seq_len <= 1024")
+    answers = ks.fit(table[table.seq_len.between(16, 512)], calibrate=False).predict(others, warn=False)
+    assert (answers.latency_ms / others.latency).between(0.5, 2).all()

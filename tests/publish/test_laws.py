@@ -13,7 +13,9 @@ def test_labels_pick_the_kernels_and_other_columns_are_ignored():
     shown = law_markdown(model, op_name="mla_gen_post", bmm_dtype="fp8", num_tokens=300)
     assert shown.count("**The law for") == 1
     for term in model.summary().coefficients.query("kernel == 'mla_gen_post, fp8'").itertuples():
-        assert f"| {with_error(term.value, term.standard_error)} | {term.unit} |" in shown
+        is_known = term.standard_error < term.value
+        fitted = with_error(term.value, term.standard_error) if is_known else "not identified"
+        assert f"| {fitted} | {term.unit} |" in shown
     assert "| TFLOP/s | 1,978 |" in shown
     assert "in sample" in shown
 

@@ -193,9 +193,11 @@ def test_every_family_of_the_collection_is_recognised_and_fits(family):
 
 
 @pytest.mark.usefixtures("collection")
-def test_gemm_is_continuous_above_a_thousand_tokens():
+def test_gemm_steps_past_a_tile_and_is_smooth_within_one():
     """In FP8 the measurements jump by half at 1,025 rows."""
     table = ks.load("h200_sxm/vllm/0.24.0/gemm").query("gemm_dtype == 'fp8' and n == 8192 and k >= 7168")
     model = ks.fit(table, calibrate=False)
-    shapes = pd.DataFrame({"m": range(1000, 9000), "n": 8192, "k": 8192})
-    assert np.abs(np.diff(np.log(model.predict(shapes).latency_ms))).max() < 0.05
+    shapes = pd.DataFrame({"m": range(1000, 9000, 4), "n": 8192, "k": 8192})
+    steps = np.log(model.predict(shapes).latency_ms).set_axis(shapes.m).diff()
+    assert steps[1028] > np.log(1.3)
+    assert steps[steps.index % 64 != 4].abs().max() < 0.05

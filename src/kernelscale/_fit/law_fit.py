@@ -36,7 +36,7 @@ def fit_law(
     >>> [f"{coefficient:.1e}" for coefficient in law.coefficients_ms]
     ['4.0e-03', '2.5e-10']
     """
-    terms = tuple(term for term in terms if term.name in counts)
+    terms = tuple(term for term in terms if term.name in counts and _has_scale(term, counts[term.name]))
     rows = sample_rows(len(latency_ms), MAX_ROWS)
     counts = {term.name: np.broadcast_to(counts[term.name], latency_ms.shape)[rows] for term in terms}
     latency_ms = latency_ms[rows]
@@ -133,6 +133,11 @@ def _sensitivities(law: Law, counts: Mapping[str, Number]) -> Array:
     total_ms = parts_ms.sum(axis=1)
     sharper_ms = replace(law, sharpness=law.sharpness * (1 + step)).latency_ms(counts)
     return np.column_stack([parts_ms / total_ms[:, None], np.log(sharper_ms / total_ms) / step])
+
+
+def _has_scale(term: Term, count: Number) -> bool:
+    """A cost that no row pays can be priced only from a peak rate or as a launch. Any other is left out."""
+    return not term.extra or term.unit in ("call", *RATE_UNITS) or bool(np.any(count))
 
 
 def _ceiling_ms(count: Array, latency_ms: Array) -> float:

@@ -220,7 +220,7 @@ class Estimator(TableFit):
 
         >>> import kernelscale as ks
         >>> ks.cached_fit("mla_bmm").summary().coefficients.unit.unique().tolist()
-        ['µs', 'TB/s', 'ns/kB', 'TFLOP/s']
+        ['µs', 'TB/s', 'TFLOP/s']
         """
         return summarise(self)
 

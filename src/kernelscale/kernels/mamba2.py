@@ -43,12 +43,13 @@ def _prefill_counts(s: Shape) -> dict[str, Number]:
     tokens = s.batch_size * s.seq_len
     if is_convolution(s.kernel_source):
         passes = np.maximum(s.seq_len / CONVOLUTION_BLOCK, 1)
+        half_passes = np.maximum(2 * s.seq_len / CONVOLUTION_BLOCK, 1)
         return {
             "launch": 1.0,
             "chunk_chain": passes,
             "per_sequence": s.batch_size * channels,
             "passes": s.batch_size * channels * passes,
-            "half_passes": s.batch_size * channels * np.maximum(2 * s.seq_len / CONVOLUTION_BLOCK, 1),
+            "half_passes": s.batch_size * channels * (half_passes - passes),
             "short_loads": s.batch_size * channels * np.where(s.seq_len < VECTOR_TOKENS, 1.0, 0.0),
             "token_traffic": 4 * tokens * channels,
         }
@@ -133,7 +134,9 @@ MAMBA2 = Family(
         Term("chunk_chain", "overhead", "chunk", "K", "kernel", "latency", extra=True),
         Term("per_sequence", "overhead", "channel", "B·C", "kernel", "work", extra=True),
         Term("passes", "memory", "pass", "B·C·max(seq_len / 1,024, 1)", "kernel", "work"),
-        Term("half_passes", "memory", "pass", "B·C·max(seq_len / 512, 1)", "kernel", "work"),
+        Term(
+            "half_passes", "memory", "pass", "B·C·(max(seq_len / 512, 1) − K)", "kernel", "work", extra=True
+        ),
         Term("short_loads", "overhead", "channel", "B·C if seq_len < 8", "kernel", "work", extra=True),
         Term("token_traffic", "memory", "byte", "4·T·C; scan: 2·T·(C + D + nheads)", "kernel", "work"),
         Term("state_traffic", "memory", "byte", "4·B·D·N; convolution: 4·B·d_conv·C", "kernel", "work"),

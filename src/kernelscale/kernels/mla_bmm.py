@@ -36,7 +36,7 @@ def _counts(s: Shape) -> dict[str, Number]:
         "math": 2 * HEAD_WIDTH * LATENT_WIDTH * s.num_heads * smooth_max(s.num_tokens, TILE_ROWS),
     }
     if chip_of(s).l2_mib:
-        counts["l2_traffic"] = token_bytes * (1 - missed) / 1000
+        counts["l2_traffic"] = token_bytes * (1 - missed)
     return counts
 
 
@@ -67,7 +67,7 @@ MLA_BMM = Family(
         Term("first_wave", "overhead", "call", "1", "product", "latency"),
         Term("weight_traffic", "memory", "byte", "65,536·h·w", "product", "memory"),
         Term("token_traffic", "memory", "byte", "1,280·T·h·x", "product", "memory"),
-        Term("l2_traffic", "memory", "kB", "1.28·T·h·(1 − x)", "product", "memory", extra=True),
+        Term("l2_traffic", "memory", "byte", "1,280·T·h·(1 − x)", "product", "memory", extra=True),
         Term("math", "compute", "FLOP", "131,072·h·max(T, 64)", "product", "compute"),
     ),
     matches=lambda table: all_in(table, "op_name", "mla_gen_pre", "mla_gen_post"),
