@@ -7,6 +7,7 @@ from kernelscale import cache
 from kernelscale.estimator import answer_arrays, fitting
 from kernelscale.serving.cost import fits, stack
 from kernelscale.serving.cost.fits import LazyFit, find_grid, fit_together
+from kernelscale.tables.collection import FOLDER_VARIABLE
 
 SHAPE = {"num_tokens": 300, "num_heads": 16}
 ASKED = {"gpu": "h200_sxm", "framework": "vllm", "isl": 1000, "osl": 100, "batch": 8}
@@ -87,3 +88,15 @@ def test_a_remembered_value_survives_damage_and_a_folder_that_cannot_be_written(
     assert cache.remembered("key", lambda: [3]) == [3]
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(entry / "below a file"))
     assert cache.remembered("key", lambda: [4]) == [4]
+
+
+def test_a_name_in_another_collection_gets_that_collections_fit(table, tmp_path, monkeypatch):
+    name, estimates_ms = "h200_sxm/trtllm/1.0/mla_bmm", []
+    saved = stack.Source(LazyFit(name, {}), name, len(table)).as_json()
+    for factor in (1, 2):
+        path = tmp_path / str(factor) / "h200_sxm/trtllm/1.0/mla_bmm_perf.txt"
+        path.parent.mkdir(parents=True)
+        table.assign(latency=factor * table.latency).to_csv(path, index=False)
+        monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / str(factor)))
+        estimates_ms.append(stack.Source.from_json(saved).fit().estimate(**SHAPE).latency_ms)
+    assert estimates_ms[1] == pytest.approx(2 * estimates_ms[0], rel=0.05)

@@ -1,5 +1,6 @@
 """One GPU, framework and version of the collection, and the estimators of its tables."""
 
+import hashlib
 import json
 import math
 import re
@@ -80,13 +81,14 @@ class Source(NamedTuple):
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Source":
-        """What `as_json` was given."""
-        return cls(**saved)._replace(fit=_lazy_fit(saved["table"], json.dumps(saved["fit"])))
+        """The source that `as_json` described."""
+        fit = _lazy_fit(data_folder(), saved["table"], json.dumps(saved["fit"]))
+        return cls(**saved)._replace(fit=fit)
 
 
 @lru_cache(maxsize=_OPEN_FITS)
-def _lazy_fit(table: str, options: str) -> LazyFit:
-    """Sources that rest on the same rows share their fits."""
+def _lazy_fit(_folder: Path, table: str, options: str) -> LazyFit:
+    """Sources that rest on the same rows share their fits. A name means other rows in another folder."""
     return LazyFit(table, **json.loads(options))
 
 
@@ -159,11 +161,12 @@ class Stack:
 
     @cached_property
     def _identity(self) -> str:
-        """Its tables and those that may stand in for them, by their files' sizes and times of change."""
+        """A hash of its tables and those that may stand in: their paths, sizes and times of change."""
         gpus = {self.device.name, *(name.partition("/")[0] for name in self.tables.values())}
         paths = [entry.path for gpu in sorted(gpus) for entry in _entries(data_folder(), gpu)]
         files = [(str(path), *attrgetter("st_size", "st_mtime_ns")(path.stat())) for path in paths]
-        return repr((self.name, self.device, dict(self.tables), self.replaces_faults, files))
+        described = repr((self.name, self.device, dict(self.tables), self.replaces_faults, files))
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def _source_as_json(self, family: str, only: dict[str, Any], wanted: tuple[Rows, ...]) -> Any:
         source = None if self.lacks(family) else self._fit(family, only, wanted)
