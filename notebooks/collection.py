@@ -208,8 +208,8 @@ say(f"""
 #   the host would. No law can follow that.
 # - **A custom all-reduce** changes its algorithm at a large message, which smaller ones do not reveal.
 #
-# So a good score under one release says little of [the next](across_versions.ipynb): score the table again
-# when you upgrade.
+# A good score under one release therefore says little of [the next](across_versions.ipynb): score the table
+# again when you upgrade.
 #
 # ## Run it yourself
 #

@@ -145,8 +145,8 @@ else:
 # ## A law for any layer
 #
 # Our [law](laws.ipynb) is the sum by hand with fitted rates: a launch, then the slower of memory and
-# arithmetic. It has a term for the rows that tiles of 64, 128 and 256 tokens would pad, and the data weigh
-# them, since a table does not say which tile ran.
+# arithmetic. A table does not say which tile the library chose, so the law has a padding term for tiles of
+# 64, 128 and 256 tokens, and the fit decides how much each counts.
 #
 # It also counts *waves*. Each of an H200's 132 multiprocessors works on one tile at a time. With 512 tokens
 # and 4,096 outputs there are 4 × 32 = 128 tiles of 128 × 128, which is one wave. The 513th token makes 160
@@ -159,8 +159,8 @@ model = ks.cached_fit(table, **dict.fromkeys(only, gemm_dtype))
 print(model.estimate(**shape))
 
 # %% [markdown]
-# So the estimate steps where the kernel does. Here is our layer on both sides of two edges, in the precision
-# with the largest step. Where the table has your exact size, `measured_ms` gives its measurement.
+# The estimate therefore steps at the edges of tiles. Here is our layer on both sides of two edges, in the
+# precision with the largest step. Where the table has your exact size, `measured_ms` gives its measurement.
 
 # %%
 from kernelscale.publish.laws import fold_law
@@ -177,7 +177,7 @@ fold_law(model, **shape)
 # %% [markdown]
 # ### Can it foresee a step that it has not seen?
 #
-# We hid the sizes one token past a multiple of 64, in six tables that did not guide the law. The first test
+# We hid the sizes one token past a multiple of 64, in tables that did not guide the law. The first test
 # hides every other such size in turn. The second hides them all, so that the fit has never seen a step. The
 # third hides every third size of any kind. The law *without steps* has tiles of 64 only, and no waves.
 
@@ -193,16 +193,18 @@ METHODS = {"kernelscale": "Ours", "without steps": "Without steps", "aiconfigura
 shown = edge_errors.loc[list(TESTS), list(METHODS)].rename(index=TESTS, columns=METHODS)
 show_table(
     shown.rename_axis("Hidden"),
-    "Mean held-out error, averaged over the tables.",
+    f"Mean held-out error, averaged over {count(edge_scores.table.nunique(), 'table')}.",
     formats=dict.fromkeys(shown, lambda error: percent(error, 1)),
 )
 by_table = edge_scores.query("holdout == 'edges'").pivot_table(["mean", "p90"], "table", "method")
+blind = edge_scores.query("holdout == 'all edges'").pivot_table("mean", "table", "method")
 kept = by_table["mean", "kernelscale"] / by_table["mean", "without steps"]
 say(f"""
-    With half of the edges hidden, counting tiles and waves leaves {percent(kept.min())} to
-    {percent(kept.max())} of a table's error. In the median table, one row in ten is still off by over
-    {percent(by_table["p90", "kernelscale"].median() / 100)}. A library can also change its kernel at an edge,
-    which no count foresees.
+    With half of the edges hidden, our error is {percent(kept.min())} to {percent(kept.max())} of the error
+    without steps, depending on the table. With all edges hidden, ours is the larger error in
+    {tally(blind["kernelscale"] > blind["without steps"])} tables. A library can also change its kernel at an
+    edge, which no count foresees: with half hidden, one row in ten of the median table is off by over
+    {percent(by_table["p90", "kernelscale"].median() / 100)}.
 """)
 
 # %% [markdown]

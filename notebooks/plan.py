@@ -92,9 +92,8 @@ say(f"""
 # ## Does planning beat chance?
 #
 # We replay 5% of each table, with ten seeds: planned in one call, in three rounds, thinned, and drawn at
-# random. The planner was tuned on three bundled tables and some of `benchmarks/guided.txt`. Those below
-# guided nothing: twelve were named before that work, and a rule adds one for each other large family. Large
-# ones were cut to a sample of whole curves.
+# random. The planner was tuned on three bundled tables and some of `benchmarks/guided.txt`. The tables
+# below played no part in that tuning. Large ones were cut to a sample of whole curves.
 
 # %%
 runs = pd.concat([published("planning"), published("planning_more")], ignore_index=True)

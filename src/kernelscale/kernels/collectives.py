@@ -10,7 +10,7 @@ from kernelscale.kernels.base import LAUNCH, Family, Number, Rule, Shape, Term, 
 # NCCL spreads over more of the GPU's cores as the message grows, up to about this size.
 RAMP_BYTES = 2**24
 ONE_PASS = ("all_gather", "reduce_scatter", "alltoall")  # an all-reduce is a scatter and then a gather
-PCIE_GB_PER_S = 64  # no link of PCIe is faster, and every NVLink is
+PCIE_GB_PER_S = 64  # the fastest PCIe link among the GPUs; every NVLink is faster
 # The mean log error of doubling or halving the GPUs, where only one count was measured.
 NVLINK_ERROR, CUSTOM_ERROR, PCIE_ERROR = 0.16, 0.35, 0.65
 

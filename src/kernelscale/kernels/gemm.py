@@ -10,7 +10,7 @@ TILE, WIDE_TILE, WIDEST_TILE = 64, 128, 256
 
 
 def padded_rows(m: Number, tile: int) -> Number:
-    """Rows rounded up to whole tiles. Up to half a tile of rows run on the next power of two.
+    """Rows rounded up to whole tiles. Fewer rows than one tile are rounded up to a power of two.
 
     >>> [float(padded_rows(m, 256)) for m in (33, 128, 129, 256, 257)]
     [64.0, 128.0, 256.0, 256.0, 512.0]
@@ -33,7 +33,13 @@ def idle_tiles(s: Shape) -> Number:
     return np.where(has_waves, round_up(tiles, multiprocessors) - tiles, 0)
 
 
+def _traffic(s: Shape) -> tuple[Number, Number]:
+    """The bytes of the weights, and those of the tokens going in and out."""
+    return s.n * s.k * precision(s.gemm_dtype).stored_bytes, 2 * s.m * (s.k + s.n)
+
+
 def _counts(s: Shape) -> dict[str, Number]:
+    weight_bytes, token_bytes = _traffic(s)
     rows = round_up(s.m, TILE)
     row_flops = 2 * smooth_max(s.n, TILE) * s.k
     is_unaligned = np.where(s.m % 4 == 0, 0.0, 1.0)  # it sends some libraries down a slower path
@@ -44,8 +50,8 @@ def _counts(s: Shape) -> dict[str, Number]:
         "misalignment": rows * row_flops * is_unaligned,
         "first_wave": 1.0,
         "depth": s.k,
-        "weight_traffic": s.n * s.k * precision(s.gemm_dtype).stored_bytes,
-        "token_traffic": 2 * s.m * (s.k + s.n),
+        "weight_traffic": weight_bytes,
+        "token_traffic": token_bytes,
         "math": rows * row_flops,
         "write_back": 2 * s.m * s.n,
         "tile_128": np.maximum(padded_rows(s.m, WIDE_TILE) - rows, 0) * row_flops,
@@ -57,7 +63,7 @@ def _counts(s: Shape) -> dict[str, Number]:
 
 
 def _padded_size(s: Shape) -> Number:
-    """The geometric mean of the rows under each tile, and without any."""
+    """The geometric mean of the rows as they are and as each of the three tiles pads them."""
     padded = padded_rows(s.m, TILE) * padded_rows(s.m, WIDE_TILE) * padded_rows(s.m, WIDEST_TILE)
     return (s.m * padded) ** 0.25
 
@@ -71,8 +77,7 @@ def _output_tiles(s: Shape) -> Number:
 
 
 def _work(s: Shape) -> Work:
-    counts = _counts(s)
-    return Work(2 * s.m * s.n * s.k, counts["weight_traffic"] + counts["token_traffic"])
+    return Work(2 * s.m * s.n * s.k, sum(_traffic(s)))
 
 
 def _least_work(s: Shape) -> Work:

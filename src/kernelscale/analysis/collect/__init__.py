@@ -58,7 +58,7 @@ def collect(
         shapes: The candidates, as for `plan`: a dict of lists, a DataFrame or a path.
         budget: How many rows the file should have, with failed shapes and those of earlier runs.
         path: The CSV file. One with other columns, or with a shape that is no candidate, is refused.
-            So is one that another process is collecting into, which holds the lock ".NAME.lock".
+            So is one that another process is writing. The lock is a hidden file beside it, which stays.
         family: The kernel family. By default it is the one with these columns, or else "generic".
         target_error: Stop after a round whose mean held-out error is at most this, such as 0.05 for 5%.
         seed: Another seed gives another plan, about as good.

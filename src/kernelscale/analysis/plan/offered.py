@@ -39,7 +39,8 @@ def read_offered(shapes: Shapes, family: str | None = None) -> pd.DataFrame:
 def measured_times(shapes: pd.DataFrame) -> list[str]:
     """The columns of some candidates that hold an earlier measurement, and are no part of a shape.
 
-    A size may have a unit of time too. Its values recur, or else are whole and its name says what it is.
+    A column with a unit of time is still a size if each of its values recurs, if it holds whole numbers under
+    a name such as `chunk_ms`, or if no other column varies.
 
     >>> measured_times(pd.DataFrame({"n": [1, 2, 4, 8], "triton_ms": [0.11, 0.12, 0.2, 0.4]}))
     ['triton_ms']
@@ -50,12 +51,14 @@ def measured_times(shapes: pd.DataFrame) -> list[str]:
     if latencies := [name for name in shapes if spelt(name) in LATENCY_EXPONENTS]:
         return list(map(str, latencies))
     name = time_column(shapes.columns)
-    if name is None or shapes.drop(columns=name).astype(str).nunique().sum() < shapes.shape[1]:
-        return []  # nothing else varies
+    if name is None:
+        return []
+    others_vary = (shapes.drop(columns=name).astype(str).nunique() > 1).any()
     values = pd.to_numeric(shapes[name], errors="coerce")
     recurs = values.duplicated(keep=False).all()
     is_named_size = is_whole(values, 0).all() and not is_plain(name)
-    return [] if recurs or is_named_size else [name]
+    is_size = recurs or is_named_size or not others_vary
+    return [] if is_size else [name]
 
 
 def _grid(values: Mapping[str, Any]) -> pd.DataFrame:

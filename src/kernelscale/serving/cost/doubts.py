@@ -34,10 +34,8 @@ _COMPARED: WeakKeyDictionary[object, pd.DataFrame] = WeakKeyDictionary()
 def known_doubts(stack: Stack, source: Source, call: Call, *, audit: bool) -> list[str]:
     """`doubts`, from the cache if they are there. Sizes are rounded, so that like shapes share an entry."""
     sizes = find_family(call.family).sizes
-    shape = {
-        column: value if isinstance(value, str) else _rounded(value) if column in sizes else int(value)
-        for column, value in call.shape.items()
-    }
+    shape = {column: value if isinstance(value, str) else int(value) for column, value in call.shape.items()}
+    shape |= {column: _rounded(call.shape[column]) for column in sizes if column in shape}
     key = source.as_json(), call.family, shape, audit
     rounded = call._replace(shape=shape)
     return list(stack.remember(key, lambda: list(doubts(stack, source, rounded, audit=audit))))
